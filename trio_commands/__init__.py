@@ -1,0 +1,42 @@
+"""Drive devices from Trio: one operation at a time, each timed out, always cleaned up."""
+
+from trio_commands._common.errors import (
+    CommandAborted,
+    CommandCancelled,
+    CommandError,
+    CommandTimeoutError,
+    RecoveryError,
+)
+from trio_commands._processor.command import (
+    CallbackCommand,
+    Command,
+    LambdaCommand,
+    current_command,
+)
+from trio_commands._processor.lifetime import open_processor, open_queue, serve_processor
+from trio_commands._processor.options import CommandOptions
+from trio_commands._processor.pool import CommandPool
+from trio_commands._processor.processor import CommandProcessor, ProcessorStatistics
+from trio_commands._processor.state import State
+from trio_commands._processor.thread import ProcessorThread
+
+__all__ = [
+    "CallbackCommand",
+    "Command",
+    "CommandAborted",
+    "CommandCancelled",
+    "CommandError",
+    "CommandOptions",
+    "CommandPool",
+    "CommandProcessor",
+    "CommandTimeoutError",
+    "LambdaCommand",
+    "ProcessorStatistics",
+    "ProcessorThread",
+    "RecoveryError",
+    "State",
+    "current_command",
+    "open_processor",
+    "open_queue",
+    "serve_processor",
+]

@@ -1,0 +1,58 @@
+"""Naming, checking and calling the functions that users hand us."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from types import CoroutineType
+from typing import Any
+
+from trio.lowlevel import disable_ki_protection
+
+
+def name_of(fn: object) -> str:
+    while isinstance(fn, partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def is_async(fn: object) -> bool:
+    """Whether `fn` is declared async, looking through partials and `__call__`."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def is_awaitable(value: object) -> bool:
+    # `inspect.isawaitable` is slow to say no, so the cheap tests go first.
+    return type(value) is CoroutineType or (
+        hasattr(value, "__await__") and inspect.isawaitable(value)
+    )
+
+
+def check_callable(role: str, fn: object) -> None:
+    if inspect.iscoroutine(fn):
+        fn.close()  # Or "never awaited" would follow, and hide the real message.
+        raise TypeError(
+            f"{role} must be a function, not a coroutine object: "
+            f"pass `{fn.__name__}` itself, not `{fn.__name__}(...)`"
+        )
+    if not callable(fn):
+        raise TypeError(f"{role} must be a function, not {fn!r}")
+
+
+def check_plain(role: str, fn: object) -> None:
+    check_callable(role, fn)
+    if is_async(fn):
+        raise TypeError(
+            f"{role} must be a plain function, and {name_of(fn)} is async: "
+            "nothing would await it. Define it with `def`"
+        )
+
+
+@disable_ki_protection
+async def call_user(fn: Callable[..., Any], *args: object) -> Any:
+    """Call a plain or async function, with Ctrl-C able to stop it."""
+    result = fn(*args)
+    return await result if is_awaitable(result) else result

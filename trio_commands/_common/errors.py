@@ -1,0 +1,68 @@
+"""The library's errors, and ways to pass an error on without damaging it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import trio
+
+if TYPE_CHECKING:
+    from trio_commands import Command
+
+
+class CommandError(Exception):
+    """The base of this library's errors. `command` is the one concerned, or None in a chain."""
+
+    def __init__(self, message: str, command: Command[Any] | None = None) -> None:
+        super().__init__(message)
+        self.command = command
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A live command cannot leave its process, but its error may.
+        return type(self), self.args, {**vars(self), "command": None}
+
+
+class CommandAborted(CommandError):
+    """`abort()` was called without an error."""
+
+
+class CommandCancelled(CommandError):
+    """The command was cancelled, preempted or replaced, or its processor closed."""
+
+
+class CommandTimeoutError(CommandError, trio.TooSlowError):
+    """A watchdog, `time_limit`, `start_within` or `with_timeout` ran out."""
+
+
+class RecoveryError(CommandError):
+    """The command never started, because the recovery before it failed."""
+
+
+def reraise(error: BaseException) -> NoReturn:
+    """Raise a stored error. A plain `raise` would overwrite its `__context__`."""
+    context = error.__context__
+    try:
+        raise error
+    finally:
+        object.__setattr__(error, "__context__", context)  # Frozen errors refuse plain assignment.
+        del error, context  # The traceback holds this frame.
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    """The error itself or, for a group, the errors in it at any depth."""
+    if isinstance(error, BaseExceptionGroup):
+        for member in error.exceptions:
+            yield from leaves(member)
+    else:
+        yield error
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """True for `trio.Cancelled`, and for the group of them that a cancelled nursery raises."""
+    return all(isinstance(leaf, trio.Cancelled) for leaf in leaves(error))
+
+
+def describe(error: BaseException) -> str:
+    """The error as the last line of a traceback shows it."""
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -1,0 +1,73 @@
+"""The one road from other threads to a Trio thread."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+import trio
+from trio.lowlevel import RunVar, enable_ki_protection
+
+
+class Home:
+    """The Trio run that an object lives in. Everything but `flush` works from any thread."""
+
+    def __init__(self) -> None:
+        self.now = trio.lowlevel.current_clock().current_time
+        self.thread = get_ident()
+        self.mail: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._token = trio.lowlevel.current_trio_token()
+        self._flush_is_due = False
+
+    @property
+    def is_here(self) -> bool:
+        return get_ident() == self.thread
+
+    def require(self, method: str, instead: str | None = None) -> None:
+        """Refuse a call from another thread, before it can damage anything."""
+        if get_ident() != self.thread:
+            instead = instead or f"trio.from_thread.run_sync({method}, trio_token=...)"
+            raise RuntimeError(
+                f"{method} works only on its own Trio thread; from this one, use {instead}"
+            )
+
+    @enable_ki_protection
+    def call(self, fn: Callable[..., object], *args: object) -> None:
+        """Call `fn` on the Trio thread: at once if this is it, else soon, and in order.
+
+        Never blocks. After the run has ended, a call from another thread is dropped.
+        """
+        if get_ident() == self.thread:
+            fn(*args)
+            return
+        self.mail.append((fn, args))
+        if not self._flush_is_due:  # Waking Trio is a system call, so one serves a whole burst.
+            self._flush_is_due = True
+            try:
+                self._token.run_sync_soon(self.flush)
+            except trio.RunFinishedError:
+                self.mail.clear()
+                self._flush_is_due = False
+
+    def flush(self) -> None:
+        """Make the calls that other threads have asked for so far."""
+        self._flush_is_due = False
+        for _ in range(len(self.mail)):
+            fn, args = self.mail[0]
+            try:
+                fn(*args)
+            finally:
+                self.mail.popleft()  # Only now, so that senders who count the mail miss nothing.
+
+
+_home: RunVar[Home] = RunVar("home")
+
+
+def current_home() -> Home:
+    try:
+        return _home.get()
+    except LookupError:
+        _home.set(home := Home())
+        return home

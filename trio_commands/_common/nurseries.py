@@ -1,0 +1,60 @@
+"""A nursery that does not show in the errors that pass through it."""
+
+from __future__ import annotations
+
+from types import TracebackType
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from trio_commands._common.errors import is_cancellation, leaves, reraise
+
+
+class BareNursery:
+    """Like `trio.open_nursery()`, but the body's error, cancellation and Ctrl-C come out bare.
+
+    The children's errors come in a group, unless `lone_child` says that the one child is the
+    work itself, and not something concurrent with it.
+    """
+
+    def __init__(self, *, lone_child: bool = False) -> None:
+        self._lone_child = lone_child
+        self._manager = trio.open_nursery()
+
+    @enable_ki_protection
+    async def __aenter__(self) -> trio.Nursery:
+        self._nursery = await self._manager.__aenter__()
+        return self._nursery
+
+    @enable_ki_protection
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> bool:
+        # Only a cancellation goes through the nursery, whose scope may be the one to absorb it.
+        # Any other error is held back, as the nursery would wrap it, and copy it if it is a group.
+        held = None
+        if error is not None and not any(isinstance(e, trio.Cancelled) for e in leaves(error)):
+            held, kind, error = error, None, None
+            self._nursery.cancel_scope.cancel()
+        try:
+            absorbed = await self._manager.__aexit__(kind, error, None)
+        except BaseExceptionGroup as group:
+            escaping = self._simplify(group, held)
+        else:
+            return held is None and bool(absorbed)
+        if escaping is held:
+            return False
+        reraise(escaping)
+
+    def _simplify(
+        self, group: BaseExceptionGroup[BaseException], held: BaseException | None
+    ) -> BaseException:
+        """Leave out the cancellations, if there is more: Trio raises them again by itself."""
+        errors = [e for e in group.exceptions if e is not held and not is_cancellation(e)]
+        if not errors:
+            return next(leaves(group)) if held is None else held
+        if held is not None:
+            errors.insert(0, held)
+        if len(errors) == 1 and (self._lone_child or not isinstance(errors[0], Exception)):
+            return errors[0]
+        return BaseExceptionGroup(group.message, errors)

@@ -1,0 +1,36 @@
+"""The lightest way for one task to sleep until it is told to look again."""
+
+from __future__ import annotations
+
+from trio.lowlevel import (
+    Abort,
+    Task,
+    current_task,
+    enable_ki_protection,
+    reschedule,
+    wait_task_rescheduled,
+)
+
+
+class Wakeup:
+    """Each `wait` ends with one `wake`. Nothing is remembered: wait in a loop on a condition."""
+
+    __slots__ = ("_sleeper",)
+
+    def __init__(self) -> None:
+        self._sleeper: Task | None = None
+
+    @enable_ki_protection
+    async def wait(self) -> None:
+        self._sleeper = current_task()
+        await wait_task_rescheduled(self._give_up)
+
+    @enable_ki_protection
+    def wake(self) -> None:
+        if (sleeper := self._sleeper) is not None:
+            self._sleeper = None
+            reschedule(sleeper)
+
+    def _give_up(self, _raise_cancel: object) -> Abort:
+        self._sleeper = None
+        return Abort.SUCCEEDED

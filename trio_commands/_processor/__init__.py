@@ -1,0 +1,1 @@
+"""The processor. `docs/architecture.md` says how these modules fit together."""

@@ -1,0 +1,326 @@
+"""The kinds of command, and everything that users can do with one."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+
+import outcome
+import trio
+from trio.lowlevel import current_task, disable_ki_protection, enable_ki_protection
+
+from trio_commands._common.callables import (
+    call_user,
+    check_callable,
+    check_plain,
+    is_awaitable,
+    name_of,
+)
+from trio_commands._common.errors import CommandAborted, CommandCancelled
+from trio_commands._common.events import EventKind, Progress
+from trio_commands._common.home import current_home
+from trio_commands._common.quantities import check_duration
+from trio_commands._common.wakeup import Wakeup
+from trio_commands._processor.job import Failure, Job, running_job
+from trio_commands._processor.options import NO_OPTIONS
+from trio_commands._processor.publisher import Publisher, call_listener
+from trio_commands._processor.state import ABORTED, CANCELLED, FINISHED, RUNNING, WATCHDOG, State
+
+T = TypeVar("T")
+
+# Held while a job gets its processor, since a signal from another thread may race with that.
+submitting = threading.RLock()
+
+
+class _Name:
+    """`Command.name`: the option if one was given, else the class's own name for its commands."""
+
+    def __init__(self, default: str | None = None) -> None:
+        self._default = default
+
+    def __get__(self, command: Command[Any] | None, owner: type) -> str:
+        if command is not None:
+            return command._job.options.name or self._default or command._default_name()
+        if self._default is None:  # Or a dataclass would take us for its `name` field's default.
+            raise AttributeError("name")
+        return self._default
+
+
+class Command(Generic[T]):
+    """One operation, used once. Subclass it and define `async def on_execute(self) -> T`.
+
+    A subclass or an instance may set `name`, `watchdog` and `delay_before_next`. It need not call
+    `super().__init__()`.
+    """
+
+    __slots__ = ("__weakref__", "_job")
+    _job: Job
+    watchdog: float
+    delay_before_next: float
+    if TYPE_CHECKING:
+        name: str
+    else:
+        name = _Name()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        command = super().__new__(cls)
+        command._renew()
+        return command
+
+    def __init__(self) -> None:
+        """Nothing to do, but without this, stray arguments would be accepted in silence."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if isinstance(name := vars(cls).get("name"), str):
+            cls.name = _Name(name)  # type: ignore[assignment]
+
+    def __repr__(self) -> str:
+        job = self._job
+        doing = job.state.name
+        if job.state is RUNNING and job.started_at is not None:
+            doing += f" for {job.turn.home.now() - job.started_at:.3g} s"
+        elif job.turn is None and job.verdict is None:
+            doing += ", not submitted"
+        return f"<Command {job.options.name or self.name!r}: {doing}>"
+
+    async def on_execute(self) -> T:
+        """The work. Returning succeeds, and raising fails."""
+        raise NotImplementedError
+
+    def on_post_processing(self) -> Awaitable[None] | None:
+        """Plain or async. Runs after success only, shielded, under a fresh watchdog."""
+
+    def on_reset(self) -> None:
+        """Called by a `CommandPool` each time that it hands this command out."""
+
+    @property
+    def state(self) -> State:
+        return self._job.state
+
+    @property
+    def started(self) -> bool:
+        """False means that it never ran, so the work can safely be submitted again."""
+        return self._job.started_at is not None
+
+    @property
+    def deadline(self) -> float:
+        """When it times out, on Trio's clock: by `start_within` at first, then by its watchdog."""
+        return self._job.deadline
+
+    @property
+    def cancel_requested(self) -> bool:
+        """True once it is cancelled or timed out. For threads and callbacks to poll."""
+        job = self._job
+        if job.verdict is not None:
+            return job.verdict is CANCELLED or job.verdict is WATCHDOG
+        return job.is_overdue() or (running_job.get() is job and _is_cancelled_from_outside())
+
+    @property
+    def late_outcome(self) -> outcome.Outcome[T] | None:
+        """What the body returned or raised after another signal had won, if anything."""
+        return self._job.late_outcome
+
+    @property
+    def outcome(self) -> outcome.Outcome[T] | None:
+        """What `unwrap` would do, or None before the end."""
+        job = self._job
+        if not job.state.is_terminal:
+            return None
+        if job.state is FINISHED:
+            return outcome.Value(job.result)
+        return outcome.Error(job.result.error)
+
+    def unwrap(self) -> T:
+        """Return its value or raise its error, as often as you like."""
+        if not self._job.state.is_terminal:
+            raise trio.WouldBlock(f"{self!r} has not ended; `await command.wait()` first")
+        return self._job.unwrap()  # type: ignore[no-any-return]
+
+    @enable_ki_protection
+    async def wait(self) -> State:
+        """Wait for the end. Cancelling the wait leaves the command alone."""
+        job = self._job
+        if job.state.is_terminal:
+            await trio.lowlevel.checkpoint()
+            return job.state
+        if job.turn is not None:
+            job.turn.home.require("command.wait", "the future from processor.enqueue_from_thread")
+            job.turn.refuse_deadlock(current_task(), f"command {job.name!r}")
+        home, wakeup = current_home(), Wakeup()
+        remove = job.when_ended(lambda: home.call(wakeup.wake))
+        try:
+            while not job.state.is_terminal:
+                await wakeup.wait()
+        finally:
+            remove()
+        return job.state
+
+    @enable_ki_protection
+    def add_listener(self, listener: Callable[[Self], object]) -> Callable[[], None]:
+        """Call `listener(command)` on each transition, or now if it has ended.
+
+        Returns a function that removes the listener.
+        """
+        check_plain("a listener", listener)
+        job = self._job
+        if job.state.is_terminal:
+            call_listener(listener, self)
+            return lambda: None
+        if job.turn is not None:
+            job.turn.home.require("command.add_listener")
+        return job.listen(listener)  # type: ignore[arg-type]
+
+    def cancel(self) -> None:
+        """End it as CANCELLED, unless another signal came first. Works from any thread."""
+        error = CommandCancelled(f"command {self._label()} was cancelled", self)
+        _send_signal(self._job, CANCELLED, Failure(error, None))
+
+    def abort(self, error: Exception | None = None) -> None:
+        """End it as ABORTED, unless another signal came first. Works from any thread."""
+        if not isinstance(error, Exception):
+            reason = "" if error is None else f": {error!r}"
+            error = CommandAborted(f"command {self._label()} was aborted{reason}", self)
+        _send_signal(self._job, ABORTED, Failure(error, error.__traceback__))
+
+    def reset_watchdog(self, seconds: float | None = None) -> None:
+        """A heartbeat: start the watchdog again, within `time_limit`. Works from any thread."""
+        if seconds is not None:
+            check_duration("seconds", seconds)
+        if (job := self._job).state is RUNNING:
+            job.turn.home.call(job.reset_watchdog, seconds)
+
+    def report_progress(self, done: float, total: float) -> None:
+        """Tell the processor's observers how far it has come. Works from any thread."""
+        if (job := self._job).state is RUNNING:
+            progress = Progress(done, total)
+            job.turn.home.call(job.turn.publisher.report, job, EventKind.PROGRESS, progress)
+
+    def _label(self) -> str:
+        return repr(self._job.options.name or self.name)
+
+    def _default_name(self) -> str:
+        return type(self).__name__
+
+    def _renew(self) -> None:
+        object.__setattr__(self, "_job", Job(self, NO_OPTIONS, None))  # It may be frozen.
+
+    @disable_ki_protection
+    async def _perform(self) -> T:
+        return await self.on_execute()
+
+    def _hook_after(self, verdict: State | None) -> Callable[[], object] | None:
+        if verdict is FINISHED and type(self).on_post_processing is not Command.on_post_processing:
+            return self.on_post_processing
+        return None
+
+
+class CallbackCommand(Command[T]):
+    """A command whose `on_execute`, plain or async, only starts the work. `finish` ends it."""
+
+    def on_execute(self) -> Any:
+        """Start the work, and arrange for `finish` or `abort` to be called."""
+        raise NotImplementedError
+
+    def on_cancel(self) -> Awaitable[None] | None:
+        """Plain or async. Stops the foreign operation after a cancel or a timeout."""
+
+    def finish(self, value: T | None = None) -> None:
+        """End it as FINISHED, unless another signal came first. Works from any thread."""
+        if (job := self._job).state is RUNNING:
+            job.turn.home.call(job.signal, FINISHED, value)
+
+    async def _perform(self) -> Any:
+        job = self._job
+        job.wakeup = Wakeup()
+        try:
+            await call_user(self.on_execute)
+            while job.verdict is None:
+                await job.wakeup.wait()
+        except trio.Cancelled:
+            if job.verdict is not FINISHED:  # Else keep the value: Trio will cancel again.
+                raise
+        return NO_RESULT
+
+    def _hook_after(self, verdict: State | None) -> Callable[[], object] | None:
+        if verdict is CANCELLED or verdict is WATCHDOG:
+            return self.on_cancel
+        return super()._hook_after(verdict)
+
+
+class LambdaCommand(CallbackCommand[T]):
+    """A `CallbackCommand` that starts its work by calling `fn(command)`."""
+
+    def __init__(self, fn: Callable[[LambdaCommand[T]], object]) -> None:
+        check_callable("LambdaCommand's argument", fn)
+        self._fn = fn
+
+    def on_execute(self) -> Any:
+        return self._fn(self)
+
+    def _default_name(self) -> str:
+        return name_of(self._fn)
+
+
+class FunctionCommand(Command[T]):
+    """An async function and its arguments. Made by the processor, never by users."""
+
+    __slots__ = ("_args", "_fn")
+    _fn: Callable[..., Awaitable[T]]
+    _args: tuple[object, ...]
+
+    def _default_name(self) -> str:
+        return name_of(self._fn)
+
+    @disable_ki_protection
+    async def _perform(self) -> T:
+        work = self._fn(*self._args)
+        if not is_awaitable(work):
+            raise TypeError(not_async(self._fn))
+        return await work
+
+
+NO_RESULT: Any = object()  # What a body returns when returning is not a signal.
+
+
+def not_async(fn: object) -> str:
+    return (
+        f"{name_of(fn)} is a plain function, and a command needs an async one. Define it with "
+        f"`async def`; or, if it blocks, pass `trio.to_thread.run_sync, {name_of(fn)}`"
+    )
+
+
+def current_command() -> Command[Any] | None:
+    """The command that this code runs in, or None. Its child tasks and threads see it too."""
+    job = running_job.get()
+    return job.command if job is not None and job.state is RUNNING else None
+
+
+@enable_ki_protection
+def _send_signal(job: Job, verdict: State, failure: Failure) -> None:
+    with submitting:
+        turn = job.turn
+        if job.verdict is not None:
+            return
+        if turn is None:
+            job.decide(verdict, failure)
+    if turn is None:
+        Publisher().publish(job, verdict)
+    elif turn.home.is_here:
+        job.signal(verdict, failure)
+    else:
+        turn.home.call(_send_signal, job, verdict, failure)
+
+
+def _is_cancelled_from_outside() -> bool:
+    """Ask Trio, from inside a body: a scope around `run` cancels it without telling the job."""
+    if trio.lowlevel.in_trio_task():
+        return trio.current_effective_deadline() <= trio.current_time()
+    try:
+        trio.from_thread.check_cancelled()
+    except trio.Cancelled:
+        return True
+    except RuntimeError:  # Not one of Trio's threads.
+        pass
+    return False

@@ -1,0 +1,122 @@
+"""The one way in which a job executes, whichever task does it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import Token
+from math import inf
+
+import outcome
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from trio_commands._common.callables import call_user, name_of
+from trio_commands._common.events import enclosing_id
+from trio_commands._processor.command import NO_RESULT
+from trio_commands._processor.job import Failure, Job, logger, running_job
+from trio_commands._processor.state import ABORTED, CANCELLED, FINISHED, RUNNING, WATCHDOG
+
+Tokens = tuple[Token[Job | None], Token[int | None] | None]
+
+
+@enable_ki_protection
+async def execute(job: Job) -> None:
+    """Run a job that has left the line. Only cancellation and the like escape, never a failure."""
+    tokens = take_turn(job)
+    try:
+        try:
+            with job.arm():
+                announce_start(job)
+                if job.verdict is None:
+                    note_return(job, await job.command._perform())
+        except BaseException as error:
+            if not note_error(job, error):
+                raise
+        finally:
+            if job.verdict is None:
+                note_timeout(job)
+            if (hook := job.command._hook_after(job.verdict)) is not None:
+                await _run_hook(job, hook)
+    except BaseException:
+        end(job, tokens, is_raised=False)
+        raise
+    end(job, tokens, is_raised=job.context is None)
+
+
+def take_turn(job: Job) -> Tokens:
+    turn = job.turn
+    turn.take(job)
+    return running_job.set(job), enclosing_id.set(job.id) if turn.publisher.observers else None
+
+
+def announce_start(job: Job) -> None:
+    turn = job.turn
+    turn.publisher.publish(job, RUNNING)
+    if turn.queue.visitors:
+        turn.admit_visitors()
+
+
+def note_return(job: Job, value: object) -> None:
+    if value is not NO_RESULT and not job.decide(FINISHED, value):
+        job.late_outcome = outcome.Value(value)
+
+
+def note_error(job: Job, error: BaseException) -> bool:
+    """True if the error is a failure, and is now the job's. Anything else must go on."""
+    if not isinstance(error, Exception):
+        job.decide(CANCELLED, job.cancellation("was cancelled with the task that ran it"))
+        return False
+    if not job.decide(ABORTED, Failure(error, error.__traceback__)):
+        job.late_outcome = outcome.Error(error)
+        logger.error("command %r raised after its ending was decided", job.name, exc_info=error)
+    return True
+
+
+def note_timeout(job: Job) -> None:
+    job.verdict, job.result = WATCHDOG, job.timeout()
+
+
+def end(job: Job, tokens: Tokens, *, is_raised: bool) -> None:
+    """Release the turn and publish the verdict. A failure that nobody will raise is logged."""
+    assert job.verdict is not None
+    turn = job.turn
+    running_job.reset(tokens[0])
+    if tokens[1] is not None:
+        enclosing_id.reset(tokens[1])
+    job.scope = None
+    if job.verdict is not FINISHED and not is_raised:
+        job.log_failure()
+    turn.gate.close_behind(job)
+    turn.release()
+    turn.publisher.publish(job, job.verdict)
+
+
+async def _run_hook(job: Job, hook: Callable[[], object]) -> None:
+    """A hook's trouble overturns a success. After any other ending it is only logged."""
+    trouble = None
+    try:
+        with job.arm(shield=True):
+            await call_user(hook)
+        if job.is_overdue():
+            trouble = WATCHDOG, job.timeout()
+            trouble[1].error.add_note(f"in {name_of(hook)}")
+    except Exception as error:
+        trouble = ABORTED, Failure(error, error.__traceback__)
+    except BaseException:
+        if job.verdict is FINISHED:
+            job.verdict, job.result = CANCELLED, job.cancellation("was interrupted")
+        raise
+    if trouble is None:
+        return
+    if job.verdict is FINISHED:
+        job.verdict, job.result = trouble
+    else:
+        logger.error("%s of command %r failed", name_of(hook), job.name, exc_info=trouble[1].error)
+
+
+def is_too_late(job: Job) -> bool:
+    """End a job whose `start_within` is up. The timekeeper may not have had its chance yet."""
+    if job.deadline != inf and trio.current_time() >= job.deadline:
+        job.expire()
+        return True
+    return False

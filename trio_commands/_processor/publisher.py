@@ -1,0 +1,109 @@
+"""Making a transition, and telling listeners and observers about it in order."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from typing import Any
+
+from trio_commands._common.errors import reraise
+from trio_commands._common.events import Admission, Event, EventKind, Observer, emit
+from trio_commands._processor.job import Job, Listener, logger
+from trio_commands._processor.state import FINISHED, PENDING, RUNNING, TRANSITIONS, State
+
+_KINDS = {state: EventKind[state.name] for state in State}
+
+
+class Publisher:
+    """One for each processor.
+
+    A listener learns of a transition by reading `command.state`. So a transition that a listener
+    causes must wait for the round to end, or later listeners would never see the earlier state.
+    """
+
+    def __init__(self) -> None:
+        self.listeners: dict[object, Listener] = {}
+        self.observers: dict[object, Observer] = {}
+        self.counts = dict.fromkeys(State, 0)
+        self._backlog: deque[tuple[Context, Job, State, Admission | None]] = deque()
+        self._in_round = False
+        self._escaping: BaseException | None = None
+
+    def publish(self, job: Job, state: State, admission: Admission | None = None) -> None:
+        if self._in_round:
+            self._backlog.append((copy_context(), job, state, admission))
+        elif self.listeners or self.observers or job.listeners:
+            self._hold_rounds(job, state, admission)
+        elif state is not PENDING:
+            self._move(job, state)
+
+    def report(self, job: Job, kind: EventKind, detail: Any) -> None:
+        """Tell the observers about a job that has not ended yet."""
+        if self.observers and not job.state.is_terminal:
+            self.emit(_event(job, kind, detail))
+
+    def emit(self, event: Event) -> None:
+        emit(tuple(self.observers.values()), event)
+
+    def _move(self, job: Job, state: State) -> None:
+        assert state in TRANSITIONS[job.state], f"{job.state} cannot become {state}"
+        job.state = state
+        self.counts[state] += 1
+        if state is not RUNNING:
+            job.listeners = job.context = None
+            if state is FINISHED:
+                job.command = None  # type: ignore[assignment]
+
+    def _hold_rounds(self, job: Job, state: State, admission: Admission | None) -> None:
+        self._in_round = True
+        try:
+            self._announce(job, state, admission)
+            while self._backlog:
+                context, *transition = self._backlog.popleft()
+                context.run(self._announce, *transition)  # type: ignore[arg-type]
+        finally:
+            self._in_round = False
+        if self._escaping is not None:
+            escaping, self._escaping = self._escaping, None
+            reraise(escaping)
+
+    def _announce(self, job: Job, state: State, admission: Admission | None) -> None:
+        command = job.command
+        event = (
+            _event(job, _KINDS[state], _detail(job, state, admission)) if self.observers else None
+        )
+        audiences = [self.listeners]
+        if state is not PENDING:
+            if job.listeners:
+                audiences.insert(0, job.listeners)
+            self._move(job, state)
+        if event is not None:
+            self.emit(event)
+        for audience in audiences:
+            for ticket, listener in tuple(audience.items()):
+                try:
+                    if ticket in audience:
+                        call_listener(listener, command)
+                except BaseException as error:  # SystemExit, say. The rest must still hear.
+                    self._escaping = error
+
+
+def call_listener(listener: Callable[[Any], object], command: object) -> None:
+    try:
+        listener(command)
+    except Exception:
+        logger.exception("listener %r failed on %r", listener, command)
+
+
+def _detail(job: Job, state: State, admission: Admission | None) -> object:
+    if state is PENDING:
+        return admission or Admission()
+    return None if state is RUNNING or state is FINISHED else job.result.error
+
+
+def _event(job: Job, kind: EventKind, detail: Any) -> Event:
+    turn = job.turn
+    return Event(
+        kind, job.id, turn.parent_id, job.name, job.options.priority, turn.home.now(), detail
+    )

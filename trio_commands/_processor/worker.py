@@ -1,0 +1,105 @@
+"""The processor's own task: it runs enqueued jobs, and opens the gate for all."""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine
+from typing import Any, Self
+
+import trio
+from trio.lowlevel import Task, current_task, enable_ki_protection
+
+from trio_commands._common.yielding import Pace
+from trio_commands._processor.execution import execute, is_too_late
+from trio_commands._processor.futures import claim_future
+from trio_commands._processor.job import Job
+from trio_commands._processor.turn import Turn
+
+YIELD_INTERVAL = 0.001
+
+
+class Worker:
+    """Shielded from the outside, so that it serves until the block's body has unwound."""
+
+    def __init__(self, turn: Turn, body: trio.CancelScope) -> None:
+        self._turn = turn
+        self._body = body
+        self._scope = trio.CancelScope(shield=True)
+        self._stopped = False
+        self.interruption: BaseException | None = None
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._scope.cancel()
+
+    @enable_ki_protection
+    async def run(self) -> None:
+        while not self._stopped:
+            self._scope = trio.CancelScope(shield=True)
+            try:
+                with self._scope:
+                    await self._serve()
+            except Exception:
+                raise
+            except BaseException as interruption:
+                # Ctrl-C in a command. The body gets to clean up, and needs us for that.
+                self.interruption = interruption
+                self._body.cancel()
+                await trio.lowlevel.cancel_shielded_checkpoint()
+
+    async def _serve(self) -> None:
+        turn, task = self._turn, current_task()
+        pace = Pace(turn.home.now, YIELD_INTERVAL)
+        while True:
+            job = turn.next_job()
+            if job is not None and not turn.gate.is_open(turn):
+                await turn.gate.work_on_opening(turn)
+            elif job is None or job.context is None:
+                turn.nudge()
+                await turn.worker.wait()
+                pace.restart()
+            elif not is_too_late(job) and (job.future is None or claim_future(job)):
+                turn.queue.leave(job)
+                await _execute_in_context(job, task)
+                if pace.is_due(1):
+                    await trio.lowlevel.checkpoint()
+                    pace.restart()
+
+
+async def _execute_in_context(job: Job, task: Task) -> None:
+    """Run a job in its submitter's contextvars.
+
+    Setting `task.context` takes effect only at the next yield, so the first stretch goes through
+    `Context.run`. The rest may not: that would override the context that `from_thread.run` sets.
+    """
+    context, execution = job.context, execute(job)
+    assert context is not None
+    try:
+        request = context.run(execution.send, None)
+    except StopIteration:
+        return
+    own_context, task.context = task.context, context
+    try:
+        await _Started(execution, request)
+    finally:
+        task.context = own_context
+
+
+class _Started:
+    """Awaits a coroutine that has made its first request to Trio, and stands in for it after."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, None], request: object) -> None:
+        self._coroutine = coroutine
+        self._request = request
+        self.send = coroutine.send
+
+    def __await__(self) -> Any:
+        return self
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> object:
+        return self._request  # Called once: Trio answers through `send`.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)  # `throw`, `close`, and what debuggers read.
