@@ -14,10 +14,12 @@ class BareNursery:
     """Like `trio.open_nursery()`, but the body's error, cancellation and Ctrl-C come out bare.
 
     The children's errors come in a group, unless `lone_child` says that the one child is the
-    work itself, and not something concurrent with it.
+    work itself, and not something concurrent with it. A `patient` nursery lets its children
+    finish even if the body fails.
     """
 
-    def __init__(self, *, lone_child: bool = False) -> None:
+    def __init__(self, *, lone_child: bool = False, patient: bool = False) -> None:
+        self._patient = patient
         self._lone_child = lone_child
         self._manager = trio.open_nursery()
 
@@ -35,7 +37,8 @@ class BareNursery:
         held = None
         if error is not None and not any(isinstance(e, trio.Cancelled) for e in leaves(error)):
             held, kind, error = error, None, None
-            self._nursery.cancel_scope.cancel()
+            if not (self._patient and isinstance(held, Exception)):
+                self._nursery.cancel_scope.cancel()
         try:
             absorbed = await self._manager.__aexit__(kind, error, None)
         except BaseExceptionGroup as group:

@@ -1,0 +1,49 @@
+"""`Choice`: if, elif and else."""
+
+from __future__ import annotations
+
+from typing import Self
+
+from trio.lowlevel import checkpoint_if_cancelled
+
+from trio_commands._common.callables import call_user, name_of
+from trio_commands.chains._context import Context
+from trio_commands.chains._frame import enclosing_frame
+from trio_commands.chains._interpreter import run_child
+from trio_commands.chains._structure import Block, Predicate, Section, check_takes_one
+
+
+class Choice(Block):
+    """Runs the first section whose predicate is true."""
+
+    def __init__(self) -> None:
+        self.__name__ = "choice"
+        self._sections = []
+        self._predicates: list[Predicate | None] = []
+
+    def when(self, predicate: Predicate) -> Self:
+        """Open the section for `predicate(ctx)`, which may be async."""
+        check_takes_one("a predicate", predicate, "ctx")
+        return self._open(predicate, f"when {name_of(predicate)}")
+
+    def otherwise(self) -> Self:
+        """Open the section that runs if no predicate is true."""
+        return self._open(None, "otherwise")
+
+    async def __call__(self, ctx: Context) -> None:
+        for predicate, section in zip(self._predicates, self._sections, strict=True):
+            if predicate is None or await call_user(predicate, ctx):
+                return await run_child(enclosing_frame(), section, ctx)
+            await checkpoint_if_cancelled()
+
+    def _open(self, predicate: Predicate | None, label: str) -> Self:
+        if self._predicates and self._predicates[-1] is None:
+            raise ValueError(f"{label!r} after otherwise() could never run: put otherwise() last")
+        self._predicates.append(predicate)
+        self._sections.append(Section(label))
+        return self
+
+    def _open_section(self) -> Section:
+        if not self._sections:
+            raise ValueError("a choice has no section for this yet: call when(...) first")
+        return self._sections[-1]

@@ -1,0 +1,102 @@
+"""The variables of a chain: scopes that read outwards and write in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Context(MutableMapping[str, Any]):
+    """A mapping with a parent. Reads look outwards; writes stay in this scope, and shadow."""
+
+    __slots__ = ("_interrupt", "_values", "parent")
+
+    def __init__(self, mapping: Mapping[str, Any] | None = None) -> None:
+        if mapping is not None and not isinstance(mapping, Mapping):
+            raise TypeError(f"a context must be a mapping, such as a dict, not {mapping!r}")
+        self._values: dict[str, Any] = {} if mapping is None else dict(mapping)
+        self._interrupt: Callable[[], None] | None = None
+        self.parent: Context | None = None
+
+    def __getitem__(self, key: str) -> Any:
+        scope: Context | None = self
+        while scope is not None:
+            if key in scope._values:
+                return scope._values[key]
+            scope = scope.parent
+        raise KeyError(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._values[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        if key not in self._values and key in self:
+            raise KeyError(f"{key!r} belongs to an outer scope: it can be shadowed, not deleted")
+        del self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._visible())
+
+    def __len__(self) -> int:
+        return len(self._visible())
+
+    def __repr__(self) -> str:
+        return f"Context({self._visible()!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Context, (self._visible(),)  # Another process gets a snapshot.
+
+    def clear(self) -> None:
+        """Empty this scope. Outer ones are not touched."""
+        self._values.clear()
+
+    def set(self, key: str, value: Any) -> None:
+        """`ctx[key] = value`, for use in a lambda."""
+        self._values[key] = value
+
+    def require(self, key: str, type: type[T]) -> T:
+        """`ctx[key]`, checked to be there and to be a `type`."""
+        if key not in self:
+            raise KeyError(f"{key!r} is not in the context: pass it to run(), or use store_as")
+        if not isinstance(value := self[key], type):
+            raise TypeError(f"context[{key!r}] must be {type!r}, not {value.__class__!r}")
+        return value
+
+    def interrupt(self) -> None:
+        """Stop the run that this scope belongs to. Works from any thread."""
+        if self._interrupt is None:
+            raise RuntimeError("this context belongs to no run: use the one that a step is given")
+        self._interrupt()
+
+    def _child(self) -> Context:
+        child = Context()
+        child.parent, child._interrupt = self, self._interrupt
+        return child
+
+    def _snapshot(self) -> Context:
+        snapshot = Context(self._visible())
+        snapshot._interrupt = self._interrupt
+        return snapshot
+
+    def _visible(self) -> dict[str, Any]:
+        scopes = [self]
+        while (parent := scopes[-1].parent) is not None:
+            scopes.append(parent)
+        visible: dict[str, Any] = {}
+        for scope in reversed(scopes):
+            visible.update(scope._values)
+        return visible
+
+
+current_scope: ContextVar[Context] = ContextVar("current_scope")
+
+
+def current_context() -> Context:
+    """The scope of the running step. Its helpers, child tasks and threads see it too."""
+    try:
+        return current_scope.get()
+    except LookupError:
+        raise RuntimeError("current_context() works only inside a step of a chain") from None

@@ -1,0 +1,87 @@
+"""`CommandExecutor`: a list of steps, and the ways to run it."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Self
+
+import trio
+from trio.lowlevel import current_task, enable_ki_protection
+
+from trio_commands._common.nurseries import BareNursery
+from trio_commands.chains._context import Context
+from trio_commands.chains._feed import Feed, Supply
+from trio_commands.chains._frame import current_frame
+from trio_commands.chains._run import ChainRun, run_executor
+from trio_commands.chains._structure import Block, Step, make_entry
+
+
+class CommandExecutor(Block):
+    """Steps that run in order, in a scope and a nursery of their own. It is a step itself.
+
+    With `consume`, its runs share the steps, and each step runs once.
+    """
+
+    def __init__(self, *steps: Step, name: str | None = None, consume: bool = False) -> None:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a str, not {name!r}")
+        section = self._sections[0]
+        self.name = self.__name__ = section.label = name or "executor"
+        self._supply = Supply(section.entries, consume=consume)
+        for step in steps:
+            self.add(step)
+
+    def add(self, step: Step, *, store_as: str | None = None) -> Self:
+        """Append a step, from any thread. It reaches the runs in progress too."""
+        entry = make_entry(step, store_as, 0)
+        self._adopt(step)
+        self._supply.add(entry)
+        return self
+
+    @enable_ki_protection
+    async def __call__(self, ctx: Context) -> Context:
+        parent = current_frame.get()
+        if parent is None or parent.task is None:
+            return await self.run(ctx)
+        scope, feed = ctx._child(), Feed(self._supply, parent.run.home, stays_open=False)
+        await run_executor(self._sections[0], feed, scope, parent, parent.run)
+        return scope
+
+    @enable_ki_protection
+    async def run(self, context: Mapping[str, Any] | None = None) -> Context:
+        """Run the steps, and return their scope: a child of `context`, which is not changed."""
+        # Only a caller in a step counts as nesting. Other tasks merely inherited the contextvar.
+        parent = current_frame.get()
+        if parent is not None and parent.task is not current_task():
+            parent = None
+        run = ChainRun(self._sections[0], self._supply, context, is_continuous=False)
+        await run._drive(parent)
+        return run.context
+
+    def open_run(
+        self, context: Mapping[str, Any] | None = None
+    ) -> AbstractAsyncContextManager[ChainRun, None]:
+        """`async with`: run in the background. Leaving the block waits for the run."""
+        return self._open(context, is_continuous=False)  # type: ignore[return-value]
+
+    def open_continuous(
+        self, context: Mapping[str, Any] | None = None
+    ) -> AbstractAsyncContextManager[ChainRun, None]:
+        """Like `open_run`, but the run waits for more steps until the block is left."""
+        return self._open(context, is_continuous=True)  # type: ignore[return-value]
+
+    @asynccontextmanager
+    @enable_ki_protection
+    async def _open(
+        self, context: Mapping[str, Any] | None, *, is_continuous: bool
+    ) -> AsyncIterator[ChainRun]:
+        await trio.lowlevel.checkpoint()
+        async with BareNursery(lone_child=True) as nursery:
+            run = ChainRun(self._sections[0], self._supply, context, is_continuous=is_continuous)
+            nursery.start_soon(run._drive, None, name=self.name)
+            yield run
+            run._feed.finish()
+
+    def _parts(self) -> Iterable[Step]:
+        return (entry.step for entry in self._supply.steps())

@@ -1,0 +1,136 @@
+"""The state of a run, and of each section that it is inside."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import trio
+from trio.lowlevel import Task, current_task
+
+from trio_commands._common.callables import name_of
+from trio_commands._common.home import current_home
+from trio_commands._common.yielding import Pace
+from trio_commands.chains._structure import MAX_DEPTH, TOO_DEEP, Entry, Section
+
+STEPS_BETWEEN_CHECKS = 16
+YIELD_INTERVAL = 0.002
+
+
+class RunState:
+    """What all the frames of one run share."""
+
+    taps: trio.Nursery
+
+    def __init__(self) -> None:
+        self.home = current_home()
+        self.scope = trio.CancelScope()
+        self.pace = Pace(self.home.now, YIELD_INTERVAL)
+        self.credit = STEPS_BETWEEN_CHECKS
+        self.is_interrupted = False
+
+    def interrupt(self) -> None:
+        self.home.call(self._interrupt)
+
+    def _interrupt(self) -> None:
+        self.is_interrupted = True
+        self.credit = 0  # So that not one more step starts, even if none waits.
+        self.scope.cancel()
+
+
+class Frame:
+    """One section, being run by one task."""
+
+    __slots__ = (
+        "added",
+        "depth",
+        "entry",
+        "handled",
+        "nursery",
+        "parent",
+        "passes",
+        "run",
+        "section",
+        "task",
+    )
+
+    def __init__(
+        self, section: Section, parent: Frame | None, run: RunState, nursery: trio.Nursery
+    ) -> None:
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        if self.depth > MAX_DEPTH:
+            raise RuntimeError(TOO_DEEP)
+        self.section = section
+        self.parent = parent
+        self.run = run
+        self.nursery = nursery  # The innermost executor's.
+        self.task: Task | None = current_task()  # None once it has ended.
+        self.entry: Entry | None = None
+        self.passes = 0
+        self.added: list[Entry] | None = None
+        self.handled = sys.exception()
+
+    def child(self, section: Section) -> Frame:
+        return Frame(section, self, self.run, self.nursery)
+
+    def frozen(self) -> Frame:
+        """A copy that stays at this step, for a task that goes on after the chain has moved on."""
+        frame = copy.copy(self)
+        frame.parent = self.parent and self.parent.frozen()
+        return frame
+
+    def note_path(self, error: Exception) -> None:
+        """Say where `error` arose, unless a frame inside the current step has said so."""
+        notes = getattr(error, "__notes__", [])
+        for note in notes:
+            if isinstance(note, _PathNote) and (
+                error is self.handled or self._place in note.places
+            ):
+                return
+        frames = list(self._outwards())[::-1]
+        note = _PathNote("in chain " + " > ".join(w for frame in frames for w in frame._words()))
+        note.places = {frame._place for frame in frames}
+        others = [note for note in notes if not isinstance(note, _PathNote)]
+        object.__setattr__(error, "__notes__", [*others, note])  # A frozen error refuses add_note.
+
+    @property
+    def _place(self) -> tuple[int, int, int]:
+        return id(self), id(self.entry), self.passes
+
+    def _outwards(self) -> Iterator[Frame]:
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.parent
+
+    def _words(self) -> Iterator[str]:
+        label = self.section.label
+        if label == EACH_PASS:
+            yield f"pass {self.passes}"
+        elif label and not (self.parent and self.parent._is_at(label)):
+            yield label
+        if (entry := self.entry) is not None and entry.number:
+            yield f"step {entry.number} ({name_of(entry.step)})"
+
+    def _is_at(self, name: str) -> bool:
+        return self.entry is not None and name_of(self.entry.step) == name
+
+
+EACH_PASS = "each pass"  # The label of a loop's body.
+
+
+class _PathNote(str):
+    """Remembers its places, since one exception object may be raised again somewhere else."""
+
+    places: set[tuple[int, int, int]]
+
+
+current_frame: ContextVar[Frame | None] = ContextVar("current_frame", default=None)
+
+
+def enclosing_frame() -> Frame:
+    if (frame := current_frame.get()) is None:
+        raise RuntimeError("this step works only in a chain: use `await CommandExecutor(it).run()`")
+    return frame

@@ -1,0 +1,162 @@
+"""The four loops, and the base for one's own."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import Any, Self
+
+import trio
+
+from trio_commands._common.callables import check_plain, is_awaitable, name_of
+from trio_commands._common.quantities import check_duration
+from trio_commands.chains._context import Context
+from trio_commands.chains._failures import handling
+from trio_commands.chains._frame import EACH_PASS, enclosing_frame
+from trio_commands.chains._interpreter import Passes, do_nothing, run_section
+from trio_commands.chains._structure import (
+    Block,
+    Entry,
+    Predicate,
+    check_takes_one,
+    check_variable,
+)
+
+Values = Iterable[Any] | AsyncIterable[Any]
+_UNSET: Any = object()
+_EMPTY_BODY = [Entry(do_nothing, None, 0)]
+
+
+class Loop(Block):
+    """Runs its steps once for each of `values(ctx)`, with the value in `ctx[name]`."""
+
+    name: str | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        loop = super().__new__(cls)
+        loop.__name__, loop._sections[0].label = cls.__name__, EACH_PASS
+        return loop
+
+    def __init__(self, name: str | None = None) -> None:
+        if name is not None:
+            check_variable("a loop's name", name)
+            self.name, self.__name__ = name, f"for {name}"
+
+    def values(self, ctx: Context) -> Values | Awaitable[Values]:
+        """An iterable, plain or async. It is asked for anew each time that the loop runs."""
+        raise NotImplementedError(f"{type(self).__name__} must define values(self, ctx)")
+
+    async def __call__(self, ctx: Context) -> None:
+        scope, name = ctx._values, self.name
+        earlier = _UNSET if name is None else scope.get(name, _UNSET)
+        try:
+            await self._repeat(ctx)
+        finally:
+            if name is not None and earlier is _UNSET:
+                scope.pop(name, None)
+            elif name is not None:
+                scope[name] = earlier
+
+    async def _repeat(self, ctx: Context) -> None:
+        values: Any = self.values(ctx)
+        if is_awaitable(values):
+            values = await values
+        if not isinstance(values, AsyncIterable):
+            await self._run_passes(ctx, self._bind_each(values, ctx))
+            return
+        iterator = aiter(values)
+        try:
+            await self._run_passes(ctx, (self._bind_next(iterator, ctx) for _ in itertools.count()))
+        except BaseException as error:
+            if hasattr(iterator, "aclose"):  # Left to the collector, it would end after the run.
+                with handling(error):
+                    await iterator.aclose()
+            raise
+
+    def _run_passes(self, ctx: Context, passes: Passes) -> Awaitable[None]:
+        body = self._sections[0]
+        return run_section(enclosing_frame().child(body), ctx, body.entries or _EMPTY_BODY, passes)
+
+    def _bind_each(self, values: Iterable[Any], ctx: Context) -> Iterator[None]:
+        scope, name = ctx._values, self.name
+        for value in values:
+            if name is not None:
+                scope[name] = value
+            yield None
+
+    async def _bind_next(self, values: AsyncIterator[Any], ctx: Context) -> bool:
+        value = await anext(values, _UNSET)
+        if value is not _UNSET and self.name is not None:
+            ctx[self.name] = value
+        return value is not _UNSET
+
+
+class ForLoop(Loop):
+    """Starts from `init()`, and goes on with `update(value)` while `condition(value)`."""
+
+    def __init__(
+        self,
+        name: str,
+        init: Callable[[], Any],
+        condition: Callable[[Any], object],
+        update: Callable[[Any], Any],
+    ) -> None:
+        super().__init__(name)
+        for role, fn in (("init", init), ("condition", condition), ("update", update)):
+            check_plain(role, fn)
+        self._init, self._condition, self._update = init, condition, update
+
+    def values(self, ctx: Context) -> Iterator[Any]:
+        value = self._init()
+        while self._condition(value):
+            yield value
+            value = self._update(value)
+
+
+class ForEach(Loop):
+    """Over a collection, or over the iterable, plain or async, that `items(ctx)` returns."""
+
+    def __init__(
+        self, name: str, items: Values | Callable[[Context], Values | Awaitable[Values]]
+    ) -> None:
+        super().__init__(name)
+        if isinstance(items, (Iterator, AsyncIterator)):
+            raise TypeError(
+                f"{items!r} can be iterated only once, and a chain can run many times: "
+                "pass a list, or a function of ctx that returns a fresh iterator"
+            )
+        if not isinstance(items, (Iterable, AsyncIterable)):
+            check_takes_one("items, unless it is a collection,", items, "ctx")
+        self._items = items
+
+    def values(self, ctx: Context) -> Values | Awaitable[Values]:
+        items = self._items
+        return items if isinstance(items, (Iterable, AsyncIterable)) else items(ctx)
+
+
+class TimedLoop(Loop):
+    """Starts passes for `seconds`, and counts them from 0. A pass is never cut short."""
+
+    def __init__(self, name: str, seconds: float) -> None:
+        super().__init__(name)
+        self._seconds = check_duration("seconds", seconds)
+
+    def values(self, ctx: Context) -> Iterator[int]:
+        end = trio.current_time() + self._seconds
+        return itertools.takewhile(lambda _: trio.current_time() < end, itertools.count())
+
+
+class WhileLoop(Loop):
+    """Repeats while `predicate(ctx)`, which may be async."""
+
+    def __init__(self, predicate: Predicate) -> None:
+        check_takes_one("a predicate", predicate, "ctx")
+        self._predicate = predicate
+        self.__name__ = f"while {name_of(predicate)}"
+
+    async def _repeat(self, ctx: Context) -> None:
+        await self._run_passes(ctx, self._answers(ctx))
+
+    def _answers(self, ctx: Context) -> Iterator[Any]:
+        while answer := self._predicate(ctx):
+            yield answer if answer is not True and is_awaitable(answer) else None

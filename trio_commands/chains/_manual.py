@@ -1,0 +1,97 @@
+"""Steps that say for themselves when they are done, perhaps from a callback on another thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import outcome
+from trio.lowlevel import enable_ki_protection
+
+from trio_commands._common.callables import call_user, check_callable, name_of
+from trio_commands._common.errors import reraise
+from trio_commands._common.wakeup import Wakeup
+from trio_commands.chains._failures import log_dropped, logger
+from trio_commands.chains._frame import Frame, enclosing_frame
+from trio_commands.chains._structure import Step, accepts, make_entry
+
+
+class Chain:
+    """What a manual step is given. Its methods work from any thread, until the first answer."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+        self._lock = threading.Lock()
+        self._wakeup = Wakeup()
+        self._is_open = True
+        self._answer: outcome.Value[Any] | outcome.Error | None = None
+
+    def next(self, value: object = None) -> None:
+        """Go on to the next step. `value` is this one's result."""
+        self._close(outcome.Value(value))
+
+    def fail(self, error: Exception) -> None:
+        """Fail this step."""
+        if not isinstance(error, Exception):
+            error = TypeError(f"chain.fail() takes an exception object, not {error!r}")
+        self._close(outcome.Error(error))
+
+    def add(self, step: Step, *, store_as: str | None = None) -> None:
+        """Append a step to the innermost running block, for this pass only."""
+        frame = self._frame
+        with self._lock:
+            if self._is_open:
+                added = frame.added or []
+                number = len(frame.section.entries) + len(added) + 1
+                added.append(make_entry(step, store_as, number))
+                frame.added = added
+
+    @enable_ki_protection
+    def _close(self, answer: outcome.Value[Any] | outcome.Error | None) -> None:
+        with self._lock:
+            if not self._is_open:
+                return
+            self._is_open, self._answer = False, answer
+        self._frame.run.home.call(self._wakeup.wake)
+
+
+class Manual:
+    def __init__(self, fn: Callable[[Any, Chain], object]) -> None:
+        self.__name__ = name_of(fn)
+        self.fn = fn
+
+    @enable_ki_protection
+    async def __call__(self, subject: object) -> object:
+        chain = Chain(enclosing_frame())
+        try:
+            await call_user(self.fn, subject, chain)
+            while chain._answer is None:
+                await chain._wakeup.wait()
+        except Exception as error:
+            chain._close(None)
+            if chain._answer is None:
+                raise
+            logger.exception("step %r raised %r after it had answered", self.__name__, error)
+        except BaseException:
+            chain._close(None)
+            if isinstance(chain._answer, outcome.Error):
+                log_dropped(chain._answer.error)
+            raise
+        if isinstance(chain._answer, outcome.Error):
+            reraise(chain._answer.error)
+        return chain._answer.value
+
+
+def manual(fn: Callable[[Any, Chain], object]) -> Callable[[Any], object]:
+    """Make a step of `fn(ctx, chain)`, or a failure handler of `fn(error, chain)`.
+
+    It ends when `fn` has returned and `chain.next()` or `chain.fail()` was called, or `fn` raises.
+    """
+    check_callable("manual's argument", fn)
+    if not accepts(fn, 2):
+        raise TypeError(
+            f"manual needs a function of (ctx, chain), and {name_of(fn)} is not one. "
+            "A function of ctx alone is a step as it is"
+        )
+    return Manual(fn)

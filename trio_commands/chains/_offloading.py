@@ -1,0 +1,146 @@
+"""Wrappers for work that is done off the Trio thread."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from trio_commands import Command, CommandCancelled
+from trio_commands._common.callables import call_user, check_callable, is_async, name_of
+from trio_commands._common.errors import reraise
+from trio_commands._common.home import current_home
+from trio_commands._common.wakeup import Wakeup
+from trio_commands.chains._context import Context, current_scope
+from trio_commands.chains._failures import log_dropped
+from trio_commands.chains._manual import Manual
+from trio_commands.chains._structure import Compound, Step, Wrapper, check_step, check_takes_one
+
+Pending = Future[Any] | Command[Any]
+
+
+def in_thread(step: Step, *, limiter: trio.CapacityLimiter | None = None) -> Step:
+    """Run a blocking step on one of Trio's threads. Once started, it is waited for."""
+    return _offloaded("in_thread", step, partial(trio.to_thread.run_sync, limiter=limiter))
+
+
+def in_executor(executor: Executor, step: Step) -> Step:
+    """Run a blocking step on a thread pool, or on a process pool with a snapshot of the context."""
+    if not isinstance(executor, Executor):
+        raise TypeError(f"in_executor takes a concurrent.futures.Executor first, not {executor!r}")
+
+    async def send(fn: Callable[..., object], *args: object) -> object:
+        return await _see_through(executor.submit(_Call(fn, *args)))
+
+    return _offloaded("in_executor", step, send)
+
+
+def on_event_queue(post: Callable[[Callable[[], None]], object], step: Step) -> Step:
+    """Run the step on a UI thread. `post(fn)` is the toolkit's thread-safe "call soon"."""
+    check_callable("post", post)
+
+    async def send(fn: Callable[..., object], *args: object) -> object:
+        future: Future[object] = Future()
+        post(partial(_fulfil, future, _Call(fn, *args)))
+        return await _see_through(future)
+
+    return _offloaded("on_event_queue", step, send)
+
+
+def from_future(future: Pending | Callable[[Context], Pending | Awaitable[Pending]]) -> Step:
+    """Wait for a `Future` or a `Command`, or for the one that `future(ctx)` returns.
+
+    It belongs to someone else, so cancelling the step leaves it alone.
+    """
+    if not isinstance(future, (Future, Command)):
+        check_takes_one("from_future's argument, unless a Future or a Command,", future, "ctx")
+
+    async def wait(ctx: Context) -> object:
+        pending = future if isinstance(future, (Future, Command)) else await call_user(future, ctx)
+        if isinstance(pending, Command):
+            await pending.wait()
+            return pending.unwrap()
+        if not isinstance(pending, Future):
+            raise TypeError(f"{name_of(future)} must return a Future or a Command, not {pending!r}")
+        await _until_done(pending)
+        return _result_of(pending)
+
+    wait.__name__ = future.name if isinstance(future, Command) else name_of(future)
+    return wait
+
+
+def _offloaded(manner: str, step: Step, send: Callable[..., Awaitable[object]]) -> Step:
+    check_step(step)
+    fn = step.fn if isinstance(step, Manual) else step
+    if is_async(fn) or isinstance(fn, Compound):
+        raise TypeError(
+            f"{manner} takes a plain function, and {name_of(step)} is async: it needs no thread. "
+            f"Put {manner} directly around the blocking function, inside any other wrapper"
+        )
+    if not isinstance(step, Manual):
+        return Wrapper(manner, partial(send, step), step)
+    offloaded = Manual(partial(send, fn))
+    offloaded.__name__ = step.__name__
+    return offloaded
+
+
+class _Call:
+    """A call that takes the contextvars along to a thread. Pickling leaves them behind."""
+
+    def __init__(self, fn: Callable[..., object], *args: Any) -> None:
+        self._fn, self._args = fn, args
+        self._context = contextvars.copy_context()
+
+    def __call__(self) -> object:
+        return self._context.run(self._call)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Call, (self._fn, *self._args)
+
+    def _call(self) -> object:
+        if isinstance(self._args[0], Context):
+            current_scope.set(self._args[0])
+        return self._fn(*self._args)
+
+
+def _fulfil(future: Future[object], call: _Call) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+@enable_ki_protection
+async def _see_through(future: Future[Any]) -> object:
+    """Wait for our own work: on cancellation, withdraw it or, if it has started, let it end."""
+    try:
+        await _until_done(future)
+    except BaseException:
+        if not future.cancel():
+            with trio.CancelScope(shield=True):
+                await _until_done(future)
+            if (error := future.exception()) is not None:
+                log_dropped(error)
+        raise
+    return _result_of(future)
+
+
+async def _until_done(future: Future[Any]) -> None:
+    home, wakeup = current_home(), Wakeup()
+    future.add_done_callback(lambda _: home.call(wakeup.wake))
+    while not future.done():
+        await wakeup.wait()
+
+
+def _result_of(future: Future[Any]) -> object:
+    if future.cancelled():
+        raise CommandCancelled("the future that this step waited for was cancelled")
+    if (error := future.exception()) is not None:
+        reraise(error)
+    return future.result()

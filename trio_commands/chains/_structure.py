@@ -1,0 +1,175 @@
+"""What a chain is made of. This is description only: all state belongs to a run."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterable
+from types import FunctionType
+from typing import Any, Self
+
+from trio_commands._common.callables import check_callable, name_of
+from trio_commands.chains._context import Context
+
+Step = Callable[[Context], object]
+Predicate = Callable[[Context], object]
+Handler = Callable[[Exception], object]
+
+MAX_DEPTH = 50
+TOO_DEEP = f"the chain nests more than {MAX_DEPTH} deep: flatten it, or repeat with a loop"
+
+
+class Entry:
+    """A step in its place."""
+
+    __slots__ = ("number", "step", "store_as")
+
+    def __init__(self, step: Step, store_as: str | None, number: int) -> None:
+        self.step = step
+        self.store_as = store_as
+        self.number = number
+
+
+class Section:
+    """Steps that run in order, and the handlers of their failures."""
+
+    def __init__(self, label: str = "") -> None:
+        self.label = label
+        self.entries: list[Entry] = []
+        self.handlers: list[Handler] = []
+
+
+class Compound:
+    """A step that is made of other steps."""
+
+    __name__: str
+    _height = 0  # Of the nesting below it, as far as was known when its parts were added.
+    _is_part = False
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.__name__!r}>"
+
+    def _parts(self) -> Iterable[Step]:
+        raise NotImplementedError
+
+    def _adopt(self, step: Step, *, nests: bool = True) -> None:
+        if not isinstance(step, Compound):
+            return
+        # Only something that is a part already can be inside `step`, so most adds need no search.
+        if step is self or (self._is_part and step._contains(self)):
+            raise ValueError(f"{self.__name__!r} would contain itself: repeat with a loop instead")
+        if step._height + nests > MAX_DEPTH + 1:
+            raise ValueError(TOO_DEEP)
+        self._height = max(self._height, step._height + nests)
+        step._is_part = True
+
+    def _contains(self, other: Compound) -> bool:
+        seen, unvisited = {id(self)}, [self]
+        while unvisited:
+            for part in unvisited.pop()._parts():
+                if isinstance(part, Compound) and id(part) not in seen:
+                    seen.add(id(part))
+                    unvisited.append(part)
+        return id(other) in seen
+
+
+class Block(Compound):
+    """A compound with sections, of which the last is open for more steps."""
+
+    _height = 1
+    _sections: list[Section]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        block = super().__new__(cls)  # So that a subclass need not call `super().__init__()`.
+        block._sections = [Section()]
+        return block
+
+    def add(self, step: Step, *, store_as: str | None = None) -> Self:
+        """Append a step to the open section. `store_as` keeps what it returns in the context."""
+        entries = self._open_section().entries
+        entry = make_entry(step, store_as, len(entries) + 1)
+        self._adopt(step)
+        entries.append(entry)
+        return self
+
+    def on_failure(self, handler: Handler) -> Self:
+        """Call `handler(error)` when a step of the open section fails.
+
+        The error goes on afterwards, unless a `manual` handler swallows it with `chain.next()`.
+        """
+        check_takes_one("a handler", handler, "error")
+        self._open_section().handlers.append(handler)
+        return self
+
+    def _open_section(self) -> Section:
+        return self._sections[-1]
+
+    def _parts(self) -> Iterable[Step]:
+        return (entry.step for section in self._sections for entry in section.entries)
+
+
+class Wrapper(Compound):
+    """A step that runs others in some `manner`, under the name of the first."""
+
+    def __init__(
+        self,
+        manner: str,
+        run: Callable[[Context], Awaitable[object]],
+        *inner: Step,
+        predicate: Predicate | None = None,
+    ) -> None:
+        self.__name__ = name_of(inner[0])
+        self._manner = manner
+        self._predicate = predicate
+        self._run = run
+        self._inner = inner
+        for step in inner:
+            check_step(step)
+            self._adopt(step, nests=False)
+
+    def __call__(self, ctx: Context) -> Awaitable[object]:
+        return self._run(ctx)
+
+    def _parts(self) -> Iterable[Step]:
+        return self._inner
+
+
+def make_entry(step: Step, store_as: str | None, number: int) -> Entry:
+    check_step(step)
+    if store_as is not None:
+        check_variable("store_as", store_as)
+    return Entry(step, store_as, number)
+
+
+def check_variable(role: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"{role} must be a str, the name of a variable, not {name!r}")
+
+
+def check_step(step: object) -> None:
+    check_takes_one("a step", step, "ctx")
+
+
+def check_takes_one(role: str, fn: object, argument: str) -> None:
+    if isinstance(fn, Compound):
+        return
+    check_callable(role, fn)
+    if not accepts(fn, 1):
+        cure = (
+            f"If it takes ({argument}, chain), wrap it in manual(...)"
+            if accepts(fn, 2)
+            else f"Define it as {name_of(fn)}({argument}), or use functools.partial"
+        )
+        raise TypeError(f"{role} is called with one argument, and {name_of(fn)} cannot be. {cure}")
+
+
+def accepts(fn: Any, count: int) -> bool:
+    code = fn.__code__ if type(fn) is FunctionType else None
+    if code is not None and code.co_argcount == count and not code.co_kwonlyargcount:
+        return True  # The usual case, spared `signature`, which takes ten times as long.
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A builtin that does not say.
+        pass
+    return True

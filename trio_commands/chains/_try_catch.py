@@ -1,0 +1,124 @@
+"""`TryCatch`: try, catch, and a finally that survives cancellation."""
+
+from __future__ import annotations
+
+from math import inf
+from typing import NamedTuple, Self
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+
+from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.quantities import check_duration
+from trio_commands.chains._context import Context
+from trio_commands.chains._failures import (
+    ErrorTypes,
+    check_error_types,
+    distance,
+    handling,
+    log_dropped,
+    logger,
+)
+from trio_commands.chains._frame import Frame, enclosing_frame
+from trio_commands.chains._interpreter import run_child
+from trio_commands.chains._structure import Block, Section, check_variable
+
+
+class _Catch(NamedTuple):
+    types: ErrorTypes
+    store_as: str | None
+    section: Section
+
+
+class TryCatch(Block):
+    """Steps are added to the try section, until `do_catch` or `do_finally` opens another."""
+
+    def __init__(self, cleanup_timeout: float = 30) -> None:
+        self.__name__ = "try"
+        self._cleanup_timeout = check_duration("cleanup_timeout", cleanup_timeout)
+        self._catches: list[_Catch] = []
+        self._finally: Section | None = None
+
+    def do_catch(self, *types: type[Exception], store_as: str | None = None) -> Self:
+        """Open the section for errors of these types; with none, for any `Exception`."""
+        types = types or (Exception,)
+        check_error_types("do_catch", types)
+        if store_as is not None:
+            check_variable("store_as", store_as)
+        if self._finally is not None:
+            raise ValueError("do_catch() after do_finally(): put do_finally() last")
+        caught = [kind for catch in self._catches for kind in catch.types] + list(types)
+        if twice := [kind.__name__ for kind in types if caught.count(kind) > 1]:
+            raise ValueError(f"{twice[0]} is caught twice: give each type one do_catch()")
+        self._sections.append(Section("catch " + ", ".join(kind.__name__ for kind in types)))
+        self._catches.append(_Catch(types, store_as, self._sections[-1]))
+        return self
+
+    def do_finally(self) -> Self:
+        """Open the section that always runs: shielded, and for `cleanup_timeout` if cancelled."""
+        if self._finally is not None:
+            raise ValueError("a second do_finally(): add its steps to the first")
+        self._finally = Section("finally")
+        self._sections.append(self._finally)
+        return self
+
+    @enable_ki_protection
+    async def __call__(self, ctx: Context) -> None:
+        frame = enclosing_frame()
+        if self._finally is None:
+            return await self._attempt(frame, ctx)
+        try:
+            await self._attempt(frame, ctx)
+        except GeneratorExit:  # The task is being thrown away, and may not await.
+            raise
+        except BaseException as error:
+            with handling(error):
+                await self._clean_up(frame, ctx, is_stopping=not isinstance(error, Exception))
+            raise
+        await self._clean_up(frame, ctx, is_stopping=False)
+
+    async def _attempt(self, frame: Frame, ctx: Context) -> None:
+        try:
+            await run_child(frame, self._sections[0], ctx)
+        except Exception as error:
+            matches = [(d, c) for c in self._catches if (d := distance(error, c.types)) is not None]
+            if not matches:
+                raise
+            _, catch = min(matches, key=lambda match: match[0])
+            with handling(error):
+                await checkpoint_if_cancelled()
+                if catch.store_as is not None:
+                    ctx[catch.store_as] = error
+                await run_child(frame, catch.section, ctx)
+
+    async def _clean_up(self, frame: Frame, ctx: Context, *, is_stopping: bool) -> None:
+        assert self._finally is not None
+        shield = _Shield(self._cleanup_timeout, is_stopping)
+        try:
+            async with BareNursery() as nursery:
+                nursery.start_soon(shield.watch)
+                with shield.scope:
+                    await run_child(frame, self._finally, ctx)
+                shield.done.set()
+        except Exception as error:
+            if not (is_stopping or trio.current_effective_deadline() == -inf):
+                raise
+            log_dropped(error)
+        if shield.scope.cancelled_caught:
+            logger.error("a finally block passed its cleanup_timeout of %g s", shield.timeout)
+
+
+class _Shield:
+    """Protects a finally block, for a time that starts when a cancellation reaches the shield."""
+
+    def __init__(self, timeout: float, is_stopping: bool) -> None:
+        self.timeout = timeout
+        self.scope = trio.move_on_after(timeout if is_stopping else inf, shield=True)
+        self.done = trio.Event()
+
+    @enable_ki_protection
+    async def watch(self) -> None:
+        try:
+            await self.done.wait()
+        except trio.Cancelled:  # Not raised again, or it would displace an error in flight.
+            self.scope.deadline = min(self.scope.deadline, trio.current_time() + self.timeout)

@@ -1,0 +1,149 @@
+"""Wrappers that change when and how often a step runs. Each keeps the name of its step."""
+
+from __future__ import annotations
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+
+from trio_commands._common.callables import call_user, name_of
+from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, describe, leaves
+from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.quantities import check_count, check_duration
+from trio_commands.chains._context import Context, current_scope
+from trio_commands.chains._failures import (
+    ErrorTypes,
+    check_error_types,
+    distance,
+    handling,
+    logger,
+)
+from trio_commands.chains._frame import Frame, enclosing_frame
+from trio_commands.chains._interpreter import run_section
+from trio_commands.chains._structure import (
+    Entry,
+    Predicate,
+    Section,
+    Step,
+    Wrapper,
+    check_takes_one,
+)
+
+
+def with_timeout(seconds: float, step: Step) -> Step:
+    """Cancel the step after `seconds`, and fail with `CommandTimeoutError`."""
+    check_duration("seconds", seconds)
+
+    async def run(ctx: Context) -> object:
+        with trio.move_on_after(seconds) as scope:
+            result = await call_user(step, ctx)
+            if not scope.cancel_called:
+                return result
+        raise CommandTimeoutError(f"step {name_of(step)!r} passed its timeout of {seconds:g} s")
+
+    return Wrapper(f"timeout {seconds:g} s", run, step)
+
+
+def conditional(predicate: Predicate, step: Step, otherwise: Step | None = None) -> Step:
+    """Run `step` if `predicate(ctx)`, which may be async; else `otherwise`, if given."""
+    check_takes_one("a predicate", predicate, "ctx")
+
+    async def run(ctx: Context) -> object:
+        chosen = step if await call_user(predicate, ctx) else otherwise
+        await checkpoint_if_cancelled()
+        return None if chosen is None else await call_user(chosen, ctx)
+
+    steps = [step] if otherwise is None else [step, otherwise]
+    return Wrapper("", run, *steps, predicate=predicate)
+
+
+def logged(name: str, step: Step) -> Step:
+    """Name the step for logs, error notes and traces, and log its start, end and duration."""
+    if not isinstance(name, str):
+        raise TypeError(f"logged takes the name first, as a str, not {name!r}")
+
+    async def run(ctx: Context) -> object:
+        logger.info("step %r started", name)
+        start, ending = trio.current_time(), "finished"
+        try:
+            return await call_user(step, ctx)
+        except BaseException as error:
+            ending = "failed" if isinstance(error, Exception) else "was cancelled"
+            raise
+        finally:
+            logger.info("step %r %s after %.3f s", name, ending, trio.current_time() - start)
+
+    wrapper = Wrapper("", run, step)
+    wrapper.__name__ = name
+    return wrapper
+
+
+def retry(
+    step: Step, *, on: type[Exception] | ErrorTypes, attempts: int = 3, backoff: float = 0.1
+) -> Step:
+    """Run the step up to `attempts` times while it fails with `on`. `backoff` doubles each time.
+
+    `on` has no default, because a write that timed out may have happened.
+    """
+    types = on if isinstance(on, tuple) else (on,)
+    check_error_types("on", types)
+    check_count("attempts", attempts)
+    check_duration("backoff", backoff)
+
+    async def run(ctx: Context) -> object:
+        delay = backoff
+        for _ in range(attempts - 1):
+            try:
+                return await call_user(step, ctx)
+            except Exception as error:
+                if not _is_worth_retrying(error, types):
+                    raise
+                logger.info("retrying step %r after %s", name_of(step), describe(error))
+                with handling(error):
+                    await trio.sleep(delay)
+                    await checkpoint_if_cancelled()
+            delay *= 2
+        return await call_user(step, ctx)
+
+    return Wrapper(f"up to {attempts} attempts", run, step)
+
+
+def _is_worth_retrying(error: Exception, types: ErrorTypes) -> bool:
+    was_cancelled = any(isinstance(leaf, CommandCancelled) for leaf in leaves(error))
+    return not was_cancelled and distance(error, types) is not None
+
+
+def background(step: Step) -> Step:
+    """Run the step beside the later ones, until its executor ends. Its failure fails that."""
+
+    @enable_ki_protection
+    async def task(parent: Frame, ctx: Context, task_status: trio.TaskStatus[None]) -> None:
+        frame = parent.child(Section("background"))
+        task_status.started()
+        await run_section(frame, ctx, [Entry(step, None, 0)])
+
+    async def run(ctx: Context) -> None:
+        frame = enclosing_frame()
+        await frame.nursery.start(task, frame.frozen(), ctx, name=name_of(step))
+
+    return Wrapper("background", run, step)
+
+
+def wiretap(step: Step) -> Step:
+    """Run the step on a snapshot of the context, while the chain goes on. A failure is logged."""
+
+    @enable_ki_protection
+    async def task(parent: Frame, snapshot: Context) -> None:
+        current_scope.set(snapshot)
+        try:
+            async with BareNursery() as nursery:  # For its own background steps.
+                frame = Frame(Section("wiretap"), parent, parent.run, nursery)
+                await run_section(frame, snapshot, [Entry(step, None, 0)])
+                nursery.cancel_scope.cancel()
+        except Exception:
+            logger.exception("wiretap %r failed", name_of(step))
+
+    async def run(ctx: Context) -> None:
+        frame = enclosing_frame()
+        frame.run.taps.start_soon(task, frame.frozen(), ctx._snapshot(), name=name_of(step))
+
+    return Wrapper("wiretap", run, step)
