@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import partial
-from types import CoroutineType
+from types import CoroutineType, FunctionType
 from typing import Any
 
 from trio.lowlevel import disable_ki_protection
@@ -21,6 +21,8 @@ def is_async(fn: object) -> bool:
     """Whether `fn` is declared async, looking through partials and `__call__`."""
     while isinstance(fn, partial):
         fn = fn.func
+    if type(fn) is FunctionType:  # The usual case, at a tenth of the cost.
+        return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
@@ -32,7 +34,7 @@ def is_awaitable(value: object) -> bool:
 
 
 def check_callable(role: str, fn: object) -> None:
-    if inspect.iscoroutine(fn):
+    if type(fn) is CoroutineType:
         fn.close()  # Or "never awaited" would follow, and hide the real message.
         raise TypeError(
             f"{role} must be a function, not a coroutine object: "

@@ -49,6 +49,11 @@ def reraise(error: BaseException) -> NoReturn:
         del error, context  # The traceback holds this frame.
 
 
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note(note)`, which a frozen error refuses."""
+    vars(error).setdefault("__notes__", []).append(note)
+
+
 def leaves(error: BaseException) -> Iterator[BaseException]:
     """The error itself or, for a group, the errors in it at any depth."""
     if isinstance(error, BaseExceptionGroup):

@@ -11,6 +11,7 @@ import trio
 from trio.lowlevel import Task, current_task
 
 from trio_commands._common.callables import name_of
+from trio_commands._common.errors import add_note
 from trio_commands._common.home import current_home
 from trio_commands._common.yielding import Pace
 from trio_commands.chains._structure import MAX_DEPTH, TOO_DEEP, Entry, Section
@@ -84,16 +85,14 @@ class Frame:
     def note_path(self, error: Exception) -> None:
         """Say where `error` arose, unless a frame inside the current step has said so."""
         notes = getattr(error, "__notes__", [])
-        for note in notes:
-            if isinstance(note, _PathNote) and (
-                error is self.handled or self._place in note.places
-            ):
+        for stale in [note for note in notes if isinstance(note, _PathNote)]:
+            if error is self.handled or self._place in stale.places:
                 return
+            notes.remove(stale)
         frames = list(self._outwards())[::-1]
         note = _PathNote("in chain " + " > ".join(w for frame in frames for w in frame._words()))
         note.places = {frame._place for frame in frames}
-        others = [note for note in notes if not isinstance(note, _PathNote)]
-        object.__setattr__(error, "__notes__", [*others, note])  # A frozen error refuses add_note.
+        add_note(error, note)
 
     @property
     def _place(self) -> tuple[int, int, int]:

@@ -67,6 +67,7 @@ class TryCatch(Block):
         frame = enclosing_frame()
         if self._finally is None:
             return await self._attempt(frame, ctx)
+        await checkpoint_if_cancelled()  # No cleanup for a block whose first step cannot start.
         try:
             await self._attempt(frame, ctx)
         except GeneratorExit:  # The task is being thrown away, and may not await.
