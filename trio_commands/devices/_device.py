@@ -1,0 +1,183 @@
+"""`Device`: requests and replies over a stream, one at a time and never out of step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from types import TracebackType
+from typing import Any, Unpack
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+
+from trio_commands import (
+    Command,
+    CommandOptions,
+    CommandProcessor,
+    CommandTimeoutError,
+    current_command,
+)
+from trio_commands._common.callables import check_plain
+from trio_commands._common.home import current_home
+from trio_commands.devices._connection import Write
+from trio_commands.devices._exchange import Exchange, check_tests
+from trio_commands.devices._framing import check_bytes
+from trio_commands.devices._ledger import FrameTest, Reply, always
+from trio_commands.devices._link import Link
+from trio_commands.devices._recovery import Recovery
+
+
+class Device:
+    """Get one from `open_device`. The keywords of its requests are a command's options."""
+
+    def __init__(self, link: Link, recovery: Recovery, processor: CommandProcessor) -> None:
+        self.processor = processor
+        self.events: trio.abc.ReceiveChannel[bytes] = link.intake.events.channel
+        self._link = link
+        self._recovery = recovery
+        self._home = current_home()
+
+    def __repr__(self) -> str:
+        link = self._link
+        state = "connected" if link.connection.trouble is None else link.outage
+        if link.ledger.has_debt:
+            state += ", owed a reply"
+        doing = "closed" if link.is_closed else f"{self.processor.activity}; {state}"
+        return f"<Device {self.processor.name!r}: {doing}>"
+
+    @property
+    def dropped_events(self) -> int:
+        """How many events were dropped because `events` was full."""
+        return self._link.intake.events.dropped
+
+    def exchange(
+        self,
+        *,
+        claim: FrameTest | None = None,
+        prompt: bytes | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> AbstractAsyncContextManager[Exchange, None]:
+        """`async with`: one command that holds the line for any number of sends and receives.
+
+        `claim(frame)` takes frames that would be events. `prompt` is a frame with no delimiter.
+        Leaving the block normally says that nothing more is owed.
+        """
+        if claim is not None:
+            check_plain("claim", claim)
+        if prompt is not None:
+            prompt = check_bytes("prompt", prompt)
+        given: Any = {"name": "exchange", "watchdog": self._link.watchdog, **options}
+        begin = partial(
+            Exchange,
+            self._link,
+            self._recovery,
+            watchdog=given["watchdog"],
+            claim=claim,
+            prompt=prompt,
+        )
+        return _ExchangeBlock(self.processor.exclusive(**given), begin)
+
+    async def request(
+        self, payload: bytes, *, accept: FrameTest | None = None, **options: Unpack[CommandOptions]
+    ) -> bytes:
+        """Write the payload, and return the one frame that answers it."""
+        check_tests(self._recovery.resync, accept, None)
+        return (await self._ask(payload, accept, always, "request", options))[0]
+
+    async def request_until(
+        self,
+        payload: bytes,
+        is_last: FrameTest,
+        *,
+        accept: FrameTest | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> list[bytes]:
+        """Write the payload, and return the frames up to and with the one that `is_last`."""
+        check_plain("is_last", is_last)
+        check_tests(self._recovery.resync, accept, None)
+        return await self._ask(payload, accept, is_last, "request", options)
+
+    async def send(self, payload: bytes, **options: Unpack[CommandOptions]) -> None:
+        """Write a payload that the device never answers."""
+        await self._ask(payload, None, None, "send", options)
+
+    async def send_now(self, payload: bytes) -> None:
+        """Write a payload that is never answered and cannot wait: with no turn, and no resync."""
+        self._home.require("device.send_now", "trio.from_thread.run(device.send_now, ...)")
+        link = self._link
+        data = link.framing.encode(payload)
+        if link.is_closed:
+            raise trio.ClosedResourceError("the device is closed: use it inside its block")
+        await checkpoint_if_cancelled()
+        with trio.move_on_after(link.watchdog):
+            return await link.connection.write(Write(data, link.watchdog))
+        raise CommandTimeoutError(f"send_now passed its watchdog of {link.watchdog:g} s")
+
+    @enable_ki_protection
+    def assume_in_sync(self) -> None:
+        """Give your word that the line is clean: no reply is on its way, and no half request."""
+        self._home.require("device.assume_in_sync")
+        if self._link.connection.is_cut:
+            self._link.start_new_session()
+        elif self._link.ledger.has_debt:
+            self._link.forgive()
+
+    def _ask(
+        self,
+        payload: bytes,
+        accept: FrameTest | None,
+        is_last: FrameTest | None,
+        name: str,
+        options: CommandOptions,
+    ) -> Coroutine[Any, Any, list[bytes]]:
+        data = self._link.framing.encode(payload)  # First, so that a bad one costs no turn.
+        options.setdefault("name", name)
+        watchdog = options.get("watchdog", self._link.watchdog)
+        return self.processor.run(self._converse, data, accept, is_last, watchdog, **options)
+
+    @enable_ki_protection
+    async def _converse(
+        self, data: bytes, accept: FrameTest | None, is_last: FrameTest | None, watchdog: float
+    ) -> list[bytes]:
+        """An exchange of one request. It is not woken for the write, only for the reply."""
+        command = current_command()
+        assert command is not None
+        exchange = Exchange(self._link, self._recovery, command, watchdog)
+        reply = None if is_last is None else Reply(exchange, accept, is_last)
+        frames = []
+        try:
+            write = await exchange._start(data, reply)
+            if reply is None:
+                await exchange._connection.finish(write)
+            while reply is not None and (frame := await exchange._next_frame(reply)) is not None:
+                frames.append(frame)
+        finally:
+            exchange._close(is_cut_short=True)  # A reply that came whole has left the ledger.
+        return frames
+
+
+class _ExchangeBlock:
+    def __init__(
+        self,
+        exclusive: AbstractAsyncContextManager[Command[None], None],
+        begin: Callable[[Command[None]], Exchange],
+    ) -> None:
+        self._exclusive = exclusive
+        self._begin = begin
+
+    @enable_ki_protection
+    async def __aenter__(self) -> Exchange:
+        self._exchange = self._begin(await self._exclusive.__aenter__())
+        return self._exchange
+
+    # Not `async def`: Ctrl-C could land between that call and its await, and keep the turn.
+    @enable_ki_protection
+    def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> Coroutine[Any, Any, None]:
+        self._exchange._close(is_cut_short=error is not None)
+        return self._exclusive.__aexit__(kind, error, traceback)

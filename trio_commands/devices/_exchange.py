@@ -1,0 +1,183 @@
+"""One conversation with a device, while a command holds the line."""
+
+from __future__ import annotations
+
+from collections import deque
+from math import inf
+from typing import Any
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+
+from trio_commands import Command, RecoveryError
+from trio_commands._common.callables import check_plain
+from trio_commands._common.errors import describe, reraise
+from trio_commands.devices._connection import Write
+from trio_commands.devices._framing import check_bytes
+from trio_commands.devices._intake import log_stray, logger
+from trio_commands.devices._ledger import FrameTest, Reply
+from trio_commands.devices._link import Link
+from trio_commands.devices._recovery import Recovery
+from trio_commands.devices._resync import Resync, Tagged
+
+
+class Exchange:
+    """What `async with device.exchange()` gives. It stays on the connection that it began on."""
+
+    def __init__(
+        self,
+        link: Link,
+        recovery: Recovery,
+        command: Command[Any],
+        watchdog: float,
+        claim: FrameTest | None = None,
+        prompt: bytes | None = None,
+    ) -> None:
+        self.command = command
+        self._link = link
+        self._recovery = recovery
+        self._connection = link.connection
+        self._watchdog = watchdog
+        self._claim = claim
+        self._prompt = prompt
+        self._replies: deque[Reply] = deque()
+        self._last_write: Write | None = None
+        self._is_closed = False
+
+    @enable_ki_protection
+    async def send(
+        self,
+        payload: bytes,
+        *,
+        raw: bool = False,
+        accept: FrameTest | None = None,
+        is_last: FrameTest | None = None,
+    ) -> None:
+        """Write a request, framed unless `raw`.
+
+        Only frames that `accept` takes can answer it. `is_last` tells where the reply ends, which
+        lets the device get back in step if the exchange is cut short.
+        """
+        self._check_open()
+        check_tests(self._recovery.resync, accept, is_last)
+        data = check_bytes("payload", payload) if raw else self._link.framing.encode(payload)
+        await checkpoint_if_cancelled()
+        write = await self._start(data, Reply(self, accept, is_last, self._claim))
+        try:
+            await self._connection.finish(write)
+        finally:
+            if self._connection.withdraw(write):
+                self._replies.pop()
+
+    @enable_ki_protection
+    async def receive(self) -> bytes:
+        """The next frame of the replies, in the order of their requests."""
+        self._check_open()
+        await trio.lowlevel.checkpoint()
+        self._drop_finished()
+        if not self._replies:
+            await self._listen()
+        while True:
+            frame = await self._next_frame(self._replies[0])
+            if frame is not None:
+                return frame
+            self._drop_finished()
+
+    def done(self) -> None:
+        """Say that nothing more is owed, whatever ends the exchange."""
+        self._link.ledger.strike_out(self)
+        self._discard_replies()
+
+    async def _start(self, data: bytes, reply: Reply | None) -> Write:
+        if self._link.ledger.owed:
+            await self._clear_the_line()
+        timeout = max(self._link.watchdog, self.command.deadline - trio.current_time())
+        self._connection.start(write := Write(data, timeout, reply))
+        self._link.intake.prompt = self._prompt
+        self._last_write = write
+        if reply is not None:
+            if self._replies:
+                self._drop_leftovers()
+            self._replies.append(reply)
+        return write
+
+    async def _next_frame(self, reply: Reply) -> bytes | None:
+        """None once the reply is over."""
+        while not reply.frames:
+            if (error := reply.error) is not None:
+                reply.error = None
+                reraise(error)
+            if reply.is_over:
+                return None
+            self._connection.check()
+            await self._link.news.park()
+        return reply.frames.popleft()
+
+    async def _clear_the_line(self) -> None:
+        if any(reply.owner not in (self, None) for reply in self._link.ledger.owed):
+            raise RuntimeError(
+                "another exchange on this device still expects frames: "
+                "use its send() and receive(), or call its done() first"
+            )
+        if self._link.ledger.has_debt:
+            self.command.reset_watchdog(inf)  # A resync has recover_timeout instead.
+            try:
+                await self._recovery.recover_within_command()
+            except Exception as error:
+                message = f"nothing was sent, because recovery failed: {describe(error)}"
+                raise RecoveryError(message, self.command) from error
+            finally:
+                self.command.reset_watchdog(self._watchdog)
+
+    async def _listen(self) -> None:
+        """Expect frames that no request of ours has declared."""
+        earlier = self._last_write and self._last_write.reply
+        accept = earlier.accept if earlier else None
+        check_tests(self._recovery.resync, accept, None)
+        await self._clear_the_line()
+        self._replies.append(reply := Reply(self, accept, None, self._claim))
+        self._link.intake.prompt = self._prompt
+        self._link.intake.expect(reply, trio.current_time())
+
+    def _drop_finished(self) -> None:
+        while self._replies and self._replies[0].is_over and not self._replies[0].frames:
+            self._replies.popleft()
+
+    def _drop_leftovers(self) -> None:
+        """A new request ends an open-ended reply that was read from. Its rest answers nothing."""
+        last = self._replies[-1]
+        if last.is_last is None and last.count > len(last.frames):
+            self._discard_replies()  # The ledger keeps it until the new write really begins.
+
+    def _discard_replies(self) -> None:
+        while self._replies:
+            reply = self._replies.popleft()
+            for frame in reply.frames:
+                log_stray(frame)
+            if reply.error is not None:
+                logger.error("a test of a frame raised", exc_info=reply.error)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise trio.ClosedResourceError("this exchange has ended: open another")
+
+    def _close(self, *, is_cut_short: bool) -> None:
+        self._is_closed = True
+        self._link.intake.prompt = None
+        if self._last_write is not None:
+            self._connection.withdraw(self._last_write)
+            if is_cut_short:
+                self._link.ledger.abandon(self)
+        self.done()
+
+
+def check_tests(resync: Resync, accept: FrameTest | None, is_last: FrameTest | None) -> None:
+    if accept is not None:
+        check_plain("accept", accept)
+    elif isinstance(resync, Tagged):
+        raise TypeError(
+            "with resync=Tagged(), a request needs accept=, a test that a frame carries its id. "
+            "If it has no reply, use device.send()"
+        )
+    if is_last is not None:
+        check_plain("is_last", is_last)

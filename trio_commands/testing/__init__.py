@@ -1,0 +1,22 @@
+"""Property-test Trio code in virtual time. Needs the `testing` extra."""
+
+from trio_commands.testing._cancel_everywhere import cancel_everywhere
+from trio_commands.testing._fake_device import FakeDevice
+from trio_commands.testing._faults import Delay, Disconnect, Drop, Split, faults
+from trio_commands.testing._invariants import check_invariants
+from trio_commands.testing._machine import TrioStateMachine, initialize, invariant, rule
+
+__all__ = [
+    "Delay",
+    "Disconnect",
+    "Drop",
+    "FakeDevice",
+    "Split",
+    "TrioStateMachine",
+    "cancel_everywhere",
+    "check_invariants",
+    "faults",
+    "initialize",
+    "invariant",
+    "rule",
+]

@@ -1,0 +1,93 @@
+"""Cancelling a scenario at each point where it could be cancelled."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+
+import outcome
+import trio
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from trio.lowlevel import Task
+
+from trio_commands._common.callables import check_callable, check_plain, name_of
+from trio_commands._common.errors import add_note, reraise
+from trio_commands.testing._guest import DEADLOCK_AFTER, GuestRun
+from trio_commands.testing._stuck import whereabouts
+
+Scenario = Callable[[], Awaitable[object]]
+
+
+def cancel_everywhere(scenario: Scenario, *, check: Callable[[], object] | None = None) -> int:
+    """Run `await scenario()` undisturbed, then once for each scheduling step, cancelled there.
+
+    Call it from plain code. `check()` runs after each run. Returns the number of runs.
+    """
+    check_callable("scenario", scenario)
+    if check is not None:
+        check_plain("check", check)
+    if trio.lowlevel.in_trio_run():
+        raise RuntimeError("cancel_everywhere starts its own Trio runs: call it from a plain test")
+    steps = _Trial(scenario, cancel_at=None).run(check)
+    for step in range(1, steps + 1):
+        _Trial(scenario, cancel_at=step).run(check)
+    return steps + 1
+
+
+class _Trial(trio.abc.Instrument):
+    def __init__(self, scenario: Scenario, cancel_at: int | None) -> None:
+        self._scenario = scenario
+        self._cancel_at = cancel_at
+        self._steps = 0
+        self._note = "in the undisturbed run"
+
+    def run(self, check: Callable[[], object] | None) -> int:
+        try:
+            _with_the_same_seed(self._run_in_trio)
+            if check is not None:
+                check()
+        except BaseException as error:
+            add_note(error, self._note)
+            raise
+        return self._steps
+
+    def after_task_step(self, task: Task) -> None:
+        self._steps += 1
+        if self._steps == self._cancel_at:
+            self._note = f"cancelled at step {self._steps}, at {whereabouts(self._task)}"
+            self._scope.cancel()
+
+    def _run_in_trio(self) -> None:
+        guest = GuestRun(self._main, DEADLOCK_AFTER)
+        guest.run_until(lambda: False, name_of(self._scenario))
+        if isinstance(guest.ending, outcome.Error):
+            reraise(guest.ending.error)
+
+    async def _main(self) -> None:
+        self._task = trio.lowlevel.current_task()
+        trio.lowlevel.add_instrument(self)
+        try:
+            with trio.CancelScope() as self._scope:
+                await self._scenario()
+        finally:
+            trio.lowlevel.remove_instrument(self)
+
+
+def _with_the_same_seed(fn: Callable[[], None]) -> None:
+    """Trio has no public seed, but lets Hypothesis set it, to the same value for each example."""
+    endings: list[outcome.Outcome[None]] = []
+    _once(lambda: endings.append(outcome.capture(fn)))
+    if isinstance(endings[0], outcome.Error):
+        reraise(endings[0].error)
+
+
+@settings(
+    max_examples=1,
+    phases=[Phase.generate],
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(_=st.none())
+def _once(fn: Callable[[], None], _: None) -> None:
+    fn()

@@ -1,0 +1,181 @@
+"""Hypothesis state machines with async rules."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from typing import Any, TypeVar
+
+import outcome
+import trio
+from hypothesis import stateful
+from hypothesis import strategies as st
+from trio.testing import wait_all_tasks_blocked
+
+from trio_commands._common.callables import call_user, name_of
+from trio_commands._common.errors import leaves, reraise
+from trio_commands._common.wakeup import Wakeup
+from trio_commands.testing._guest import DEADLOCK_AFTER, GuestRun
+
+T = TypeVar("T")
+Method = Callable[..., Any]
+
+
+class _Example:
+    """The Trio run of one example. Every rule runs in its main task, like lines of one function."""
+
+    nursery: trio.Nursery
+
+    def __init__(self, deadlock_after: float) -> None:
+        self.stack = AsyncExitStack()
+        self._request: Callable[[], object] | None = None
+        self._result: outcome.Outcome[Any] | None = None
+        self._settles = True
+        self._is_closing = False
+        self._wakeup = Wakeup()
+        self._guest = GuestRun(self._main, deadlock_after)
+
+    def call(self, fn: Callable[[], object], *, settle: bool) -> Any:
+        self._request, self._result, self._settles = fn, None, settle
+        self._step_until(lambda: self._result, name_of(fn))
+        assert self._result is not None, "the example's Trio run was cancelled, or has ended"
+        if isinstance(self._result, outcome.Error):
+            reraise(self._result.error)
+        return self._result.unwrap()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._guest.ending is not None
+
+    def close(self, *, has_failed: bool) -> None:
+        if self.has_ended:
+            return
+        if has_failed:  # An orderly close could hang, or hide the failure behind another.
+            self._guest.abandon()
+        else:
+            self._is_closing = True
+            self._step_until(lambda: False, "teardown")
+
+    def _step_until(self, is_done: Callable[[], object], what: str) -> None:
+        if not self.has_ended:
+            self._wakeup.wake()
+        self._guest.run_until(is_done, what)
+        if isinstance(ending := self._guest.ending, outcome.Error):
+            first, *others = leaves(ending.error)  # A task's crash, without our nurseries' groups.
+            reraise(ending.error if others else first)
+
+    async def _main(self) -> None:
+        # The user's nursery has a task of its own, so that it can end before what was entered.
+        async with trio.open_nursery() as outer, self.stack:
+            has_ended = await outer.start(self._host_nursery)
+            while not self._is_closing:
+                if (request := self._request) is None:
+                    await self._wakeup.wait()
+                else:
+                    self._request = None
+                    self._result = await self._perform(request)
+            self.nursery.cancel_scope.cancel()
+            await has_ended.wait()
+
+    async def _host_nursery(self, task_status: trio.TaskStatus[trio.Event]) -> None:
+        async with trio.open_nursery() as self.nursery:
+            task_status.started(has_ended := trio.Event())
+            await trio.sleep_forever()
+        has_ended.set()
+
+    async def _perform(self, request: Callable[[], object]) -> outcome.Outcome[Any]:
+        try:
+            value = await call_user(request)
+        except BaseException as error:  # Hypothesis stops an example with a BaseException.
+            if any(isinstance(leaf, trio.Cancelled) for leaf in leaves(error)):
+                raise
+            return outcome.Error(error)
+        if self._settles:
+            await wait_all_tasks_blocked()
+        return outcome.Value(value)
+
+
+class TrioStateMachine(stateful.RuleBasedStateMachine):
+    """A `RuleBasedStateMachine` whose examples each run in a fresh Trio run, in virtual time.
+
+    A rule that is still waiting after `deadlock_after` virtual seconds, while other tasks keep
+    ticking, counts as deadlocked.
+    """
+
+    deadlock_after = DEADLOCK_AFTER
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.__example: _Example | None = None
+        self.__handled = sys.exception()
+        # Hypothesis calls this. The run must end even if an override forgets `super()`.
+        self.teardown = self.__tear_down  # type: ignore[method-assign]
+
+    @stateful.initialize(seed=st.random_module())
+    def shuffle_tasks(self, seed: object) -> None:
+        """Drawing this seeds Trio's scheduler, which would be the same for every example."""
+
+    @property
+    def nursery(self) -> trio.Nursery:
+        """For background tasks. A crash in one fails the current rule. Cancelled at teardown."""
+        return self.__current().nursery
+
+    async def enter(self, manager: AbstractAsyncContextManager[T]) -> T:
+        """Enter `manager` until teardown."""
+        return await self.__current().stack.enter_async_context(manager)
+
+    def _call_in_trio(self, fn: Callable[[], object], *, settle: bool) -> Any:
+        if self.__example is None:
+            self.__example = _Example(self.deadlock_after)
+        return self.__example.call(fn, settle=settle)
+
+    def __current(self) -> _Example:
+        if self.__example is None:
+            raise RuntimeError("Trio starts with the first rule: do this in an @initialize method")
+        return self.__example
+
+    def __tear_down(self) -> None:
+        has_failed = sys.exception() is not self.__handled
+        teardown = functools.partial(type(self).teardown, self)
+        try:
+            if type(self).teardown is not TrioStateMachine.teardown:
+                if self.__example is not None and self.__example.has_ended:
+                    self.__example = None  # A crash ended that run. The override gets a new one.
+                self._call_in_trio(teardown, settle=False)
+        finally:
+            if self.__example is not None:
+                self.__example.close(has_failed=has_failed)
+
+
+def _in_trio(decorate: Callable[[Method], Any], *, settle: bool) -> Callable[[Method], Method]:
+    def wrap(method: Method) -> Any:
+        @functools.wraps(method)
+        def run(self: TrioStateMachine, *args: Any, **kwargs: Any) -> Any:
+            if trio.lowlevel.in_trio_task():  # One rule is calling another.
+                return method(self, *args, **kwargs)
+            if not isinstance(self, TrioStateMachine):
+                raise TypeError(f"{type(self).__name__} must derive from TrioStateMachine")
+            return self._call_in_trio(
+                functools.partial(method, self, *args, **kwargs), settle=settle
+            )
+
+        return decorate(run)
+
+    return wrap
+
+
+def rule(**arguments: Any) -> Callable[[Method], Method]:
+    """Hypothesis's `rule`, for an async or plain method. All tasks are let block after it."""
+    return _in_trio(stateful.rule(**arguments), settle=True)
+
+
+def initialize(**arguments: Any) -> Callable[[Method], Method]:
+    """Hypothesis's `initialize`, for an async or plain method."""
+    return _in_trio(stateful.initialize(**arguments), settle=True)
+
+
+def invariant(*, check_during_init: bool = False) -> Callable[[Method], Method]:
+    """Hypothesis's `invariant`, for an async or plain method."""
+    return _in_trio(stateful.invariant(check_during_init=check_during_init), settle=False)
