@@ -1,0 +1,122 @@
+"""A chain as a Mermaid flowchart."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+
+from trio_commands._common.callables import name_of
+from trio_commands.chains import Choice, CommandExecutor, Loop, Parallel, Race, Step, TryCatch
+from trio_commands.chains._structure import MAX_DEPTH, TOO_DEEP, Compound, Section, Wrapper
+
+# Arrows that have no head yet: the node that each leaves, and how it is drawn.
+Loose = list[tuple[str, str]]
+
+
+def to_mermaid(executor: CommandExecutor) -> str:
+    """The text of a flowchart of the chain, with its loops, branches, catches and executors."""
+    if not isinstance(executor, CommandExecutor):
+        raise TypeError(f"to_mermaid takes an executor, as from build(), not {executor!r}")
+    chart = _Chart()
+    start = chart.node("([{}])", executor.name, [])
+    chart.node("([{}])", "done", chart.steps(executor._parts(), [(start, "-->")]))
+    # Arrows come last, as Mermaid would move a node into any subgraph that mentions it.
+    return "\n".join(["flowchart TD", *chart.nodes, *chart.arrows]) + "\n"
+
+
+class _Chart:
+    def __init__(self) -> None:
+        self.nodes: list[str] = []
+        self.arrows: list[str] = []
+        self._ids = (f"n{number}" for number in itertools.count())
+        self._depth = 0
+
+    def node(self, shape: str, text: str, loose: Loose) -> str:
+        node = next(self._ids)
+        self.nodes.append(f"  {node}{shape.replace('{}', _quote(text))}")
+        self._join(loose, node)
+        return node
+
+    def steps(self, steps: Iterable[Step], loose: Loose) -> Loose:
+        if self._depth > MAX_DEPTH:
+            raise ValueError(TOO_DEEP)
+        self._depth += 1
+        for step in steps:
+            loose = self._step(step, loose)
+        self._depth -= 1
+        return loose
+
+    def _step(self, step: Step, loose: Loose) -> Loose:
+        name, manners = name_of(step), []
+        while isinstance(step, Wrapper) and step._predicate is None:
+            manners += [step._manner] if step._manner else []
+            step = step._inner[0]
+        text = f"{name}\n({', '.join(manners)})" if manners else name
+        if not isinstance(step, Compound):
+            return [(self.node("[{}]", text, loose), "-->")]
+        if text == name_of(step) and not isinstance(step, CommandExecutor):
+            return self._compound(step, loose)
+        self.nodes.append(f"  subgraph {next(self._ids)} [{_quote(text)}]")
+        loose = self._compound(step, loose)
+        self.nodes.append("  end")
+        return loose
+
+    def _compound(self, step: Compound, loose: Loose) -> Loose:
+        match step:
+            case Loop():
+                head = self.node("{{{}}}", step.__name__, loose)
+                self._join(self.steps(step._parts(), [(head, _arrow("each"))]), head)
+                return [(head, _arrow("done"))]
+            case Choice():
+                return self._choice(step, loose)
+            case TryCatch():
+                return self._try(step, loose)
+            case Parallel() | Race():
+                fork = self.node("[[{}]]", step.__name__, loose)
+                ends = [
+                    end for part in step._parts() for end in self.steps([part], [(fork, "-->")])
+                ]
+                join = "first" if isinstance(step, Race) else "all"
+                return [(self.node("[[{}]]", join, ends or [(fork, "-->")]), "-->")]
+            case Wrapper():
+                test = self.node("{{}}", name_of(step._predicate), loose)
+                yes = self.steps(step._inner[:1], [(test, _arrow("yes"))])
+                return yes + self.steps(step._inner[1:], [(test, _arrow("no"))])
+        return self.steps(step._parts(), loose)
+
+    def _choice(self, choice: Choice, loose: Loose) -> Loose:
+        ends: Loose = []
+        for predicate, section in zip(choice._predicates, choice._sections, strict=True):
+            if predicate is None:
+                return ends + self._section(section, loose)
+            test = self.node("{{}}", name_of(predicate), loose)
+            ends += self._section(section, [(test, _arrow("yes"))])
+            loose = [(test, _arrow("no"))]
+        return ends + loose
+
+    def _try(self, block: TryCatch, loose: Loose) -> Loose:
+        head = self.node("([{}])", "try", loose)
+        ends = self._section(block._sections[0], [(head, "-->")])
+        for catch in block._catches:
+            ends += self._section(catch.section, [(head, _arrow(catch.section.label, "-.->"))])
+        if block._finally is None:
+            return ends
+        return self._section(block._finally, [(self.node("([{}])", "finally", ends), "-->")])
+
+    def _section(self, section: Section, loose: Loose) -> Loose:
+        return self.steps((entry.step for entry in section.entries), loose)
+
+    def _join(self, loose: Loose, node: str) -> None:
+        self.arrows += (f"  {source} {arrow} {node}" for source, arrow in loose)
+
+
+def _arrow(text: str, line: str = "-->") -> str:
+    return f"{line}|{_quote(text)}|"
+
+
+def _quote(text: str) -> str:
+    """Labels are read as Markdown and HTML, so all punctuation is written as entities."""
+    escaped = "".join(
+        c if c.isalnum() or c == " " else "<br>" if c == "\n" else f"#{ord(c)};" for c in text
+    )
+    return f'"{escaped or " "}"'
