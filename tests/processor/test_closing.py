@@ -125,10 +125,12 @@ async def test_ctrl_c_in_an_enqueued_command_cancels_the_body_and_leaves_bare(lo
     with pytest.raises(kind):
         async with open_queue() as processor:
             command = processor.enqueue_nowait(Interrupted())
+            processor.enqueue_nowait(log.work, "must not start")
             try:
                 await trio.sleep_forever()
             finally:
                 with trio.CancelScope(shield=True):
+                    processor.cancel_all()
                     await processor.enqueue_nowait(log.work, "heater off").wait()
     assert (command.state, log) == (State.CANCELLED, [("heater off", 1)])
 

@@ -8,7 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from trio.lowlevel import cancel_shielded_checkpoint
+
 MOST_WITHOUT_YIELDING = 128
+CATCH_UP_TICKS = 10
+
+
+async def let_others_catch_up() -> None:
+    """Yield until what has just happened has had time to pass from task to task."""
+    for _ in range(CATCH_UP_TICKS):
+        await cancel_shielded_checkpoint()
 
 
 class Pace:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import trio
 from trio.lowlevel import Task, current_task, enable_ki_protection
 
-from trio_commands._common.yielding import Pace
+from trio_commands._common.yielding import Pace, let_others_catch_up
 from trio_commands._processor.execution import execute, is_too_late
 from trio_commands._processor.futures import claim_future
 from trio_commands._processor.job import Job
@@ -44,7 +44,7 @@ class Worker:
                 # Ctrl-C in a command. The body gets to clean up, and needs us for that.
                 self.interruption = interruption
                 self._body.cancel()
-                await trio.lowlevel.cancel_shielded_checkpoint()
+                await let_others_catch_up()  # So that its `cancel_all()` beats the next start.
 
     async def _serve(self) -> None:
         turn, task = self._turn, current_task()

@@ -9,6 +9,7 @@ import trio
 
 from trio_commands._common.callables import check_plain
 from trio_commands._common.quantities import check_duration
+from trio_commands._common.yielding import let_others_catch_up
 from trio_commands.devices._connection import Write
 from trio_commands.devices._ledger import FrameTest, Reply, always
 from trio_commands.devices._link import Link
@@ -17,7 +18,6 @@ _OTHER_CHOICES = (
     "If the reply may never come, choose resync=AwaitReply(lost_after=...), Marker(...), "
     "Reconnect() or Tagged(), or call device.assume_in_sync()"
 )
-_CATCH_UP_TICKS = 10
 
 
 class OutOfStep(Exception):
@@ -56,8 +56,7 @@ class AwaitReply(Resync):
         with trio.move_on_at(self._give_up_at(link)[0]) as patience:
             await link.news.park()
         if patience.cancelled_caught:
-            for _ in range(_CATCH_UP_TICKS):  # A reply that came in time may not be read yet.
-                await trio.lowlevel.checkpoint()
+            await let_others_catch_up()  # A reply that came in time may not be read yet.
             when, may_be_the_reply = self._give_up_at(link)
             if link.ledger.has_debt and trio.current_time() >= when:
                 link.forgive(unfinished_too=may_be_the_reply)
