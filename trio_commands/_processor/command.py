@@ -204,7 +204,7 @@ class Command(Generic[T]):
         return type(self).__name__
 
     def _renew(self) -> None:
-        object.__setattr__(self, "_job", Job(self, NO_OPTIONS, None))  # It may be frozen.
+        object.__setattr__(self, "_job", Job(self, NO_OPTIONS, None, None))  # It may be frozen.
 
     @disable_ki_protection
     async def _perform(self) -> T:
@@ -272,6 +272,16 @@ class FunctionCommand(Command[T]):
 
     def _default_name(self) -> str:
         return name_of(self._fn)
+
+    @disable_ki_protection
+    async def _perform(self) -> T:
+        return await self._fn(*self._args)
+
+
+class CheckedCommand(FunctionCommand[T]):
+    """The same, for a callable that is not `async def`, and so may turn out to be plain."""
+
+    __slots__ = ()
 
     @disable_ki_protection
     async def _perform(self) -> T:

@@ -8,11 +8,11 @@ from math import inf
 
 import outcome
 import trio
-from trio.lowlevel import enable_ki_protection
+from trio.lowlevel import Task, enable_ki_protection
 
 from trio_commands._common.callables import call_user, name_of
 from trio_commands._common.events import enclosing_id
-from trio_commands._processor.command import NO_RESULT
+from trio_commands._processor.command import NO_RESULT, FunctionCommand
 from trio_commands._processor.job import Failure, Job, logger, running_job
 from trio_commands._processor.state import ABORTED, CANCELLED, FINISHED, RUNNING, WATCHDOG
 
@@ -20,32 +20,34 @@ Tokens = tuple[Token[Job | None], Token[int | None] | None]
 
 
 @enable_ki_protection
-async def execute(job: Job) -> None:
+async def execute(job: Job, task: Task) -> None:
     """Run a job that has left the line. Only cancellation and the like escape, never a failure."""
-    tokens = take_turn(job)
+    command, is_raised = job.command, False
+    tokens = take_turn(job, task)
     try:
         try:
             with job.arm():
                 announce_start(job)
                 if job.verdict is None:
-                    note_return(job, await job.command._perform())
+                    value = await command._perform()
+                    if value is not NO_RESULT and not job.decide(FINISHED, value):
+                        job.late_outcome = outcome.Value(value)
         except BaseException as error:
             if not note_error(job, error):
                 raise
         finally:
             if job.verdict is None:
                 note_timeout(job)
-            if (hook := job.command._hook_after(job.verdict)) is not None:
+            if type(command) is not FunctionCommand and (hook := command._hook_after(job.verdict)):
                 await _run_hook(job, hook)
-    except BaseException:
-        end(job, tokens, is_raised=False)
-        raise
-    end(job, tokens, is_raised=job.context is None)
+        is_raised = job.context is None
+    finally:
+        end(job, tokens, is_raised)
 
 
-def take_turn(job: Job) -> Tokens:
+def take_turn(job: Job, task: Task) -> Tokens:
     turn = job.turn
-    turn.take(job)
+    turn.take(job, task)
     return running_job.set(job), enclosing_id.set(job.id) if turn.publisher.observers else None
 
 
@@ -54,11 +56,6 @@ def announce_start(job: Job) -> None:
     turn.publisher.publish(job, RUNNING)
     if turn.queue.visitors:
         turn.admit_visitors()
-
-
-def note_return(job: Job, value: object) -> None:
-    if value is not NO_RESULT and not job.decide(FINISHED, value):
-        job.late_outcome = outcome.Value(value)
 
 
 def note_error(job: Job, error: BaseException) -> bool:
@@ -76,7 +73,7 @@ def note_timeout(job: Job) -> None:
     job.verdict, job.result = WATCHDOG, job.timeout()
 
 
-def end(job: Job, tokens: Tokens, *, is_raised: bool) -> None:
+def end(job: Job, tokens: Tokens, is_raised: bool) -> None:
     """Release the turn and publish the verdict. A failure that nobody will raise is logged."""
     assert job.verdict is not None
     turn = job.turn
@@ -84,9 +81,10 @@ def end(job: Job, tokens: Tokens, *, is_raised: bool) -> None:
     if tokens[1] is not None:
         enclosing_id.reset(tokens[1])
     job.scope = None
-    if job.verdict is not FINISHED and not is_raised:
-        job.log_failure()
-    turn.gate.close_behind(job)
+    if job.verdict is not FINISHED or job.options.delay_before_next:
+        turn.gate.close_behind(job)
+        if not is_raised:
+            job.log_failure()
     turn.release()
     turn.publisher.publish(job, job.verdict)
 
@@ -95,7 +93,8 @@ async def _run_hook(job: Job, hook: Callable[[], object]) -> None:
     """A hook's trouble overturns a success. After any other ending it is only logged."""
     trouble = None
     try:
-        with job.arm(shield=True):
+        with job.arm() as scope:
+            scope.shield = True
             await call_user(hook)
         if job.is_overdue():
             trouble = WATCHDOG, job.timeout()

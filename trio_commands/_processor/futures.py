@@ -60,7 +60,6 @@ class Inbox:
     def send(self, job: Job) -> Future[Any]:
         turn = self._turn
         future: Future[Any] = CommandFuture(job)
-        job.context = context = copy_context()
         with self._lock:
             try:
                 admitted = self._reserve(job)
@@ -69,7 +68,7 @@ class Inbox:
                 raise
             self.unresolved[future] = None
             if not turn.home.is_here:
-                turn.home.call(context.run, self._receive, job, future, admitted)
+                turn.home.call(copy_context().run, self._receive, job, future, admitted)
         if turn.home.is_here:  # Outside the lock, since listeners will run.
             self._receive(job, future, admitted)
         elif admitted is not None:
@@ -104,11 +103,10 @@ class Inbox:
             on_admission()
             return
         job.when_ended(lambda: self._resolve(job, future))
-        if self._turn.queue.has_room_for(job):
-            self._turn.submit(job)
+        if self._turn.try_submit(job):
             on_admission()
         else:
-            self._turn.submit(job, on_admission)
+            self._turn.submit_to_lobby(job, on_admission)
 
     def _resolve(self, job: Job, future: Future[Any]) -> None:
         del self.unresolved[future]

@@ -31,17 +31,20 @@ class Gate:
         self.needs_recovery = False
         self.recoveries = 0
         self.settled_at = -inf
+        self.is_clear = True  # Known to be open, without a look at the clock.
 
     def is_open(self, turn: Turn) -> bool:
-        if self.needs_recovery and not turn.in_recovery:
+        if self.is_settling(turn):
             return False
-        return self.settled_at == -inf or not self.is_settling(turn)
+        self.is_clear = not self.needs_recovery
+        return self.is_clear or turn.in_recovery
 
     def is_settling(self, turn: Turn) -> bool:
         return turn.home.now() < self.settled_at
 
     def require_recovery(self) -> None:
-        self.needs_recovery = self._recover is not None
+        if self._recover is not None:
+            self.needs_recovery, self.is_clear = True, False
 
     def close_behind(self, job: Job) -> None:
         """Note that a job that started has ended."""
@@ -50,6 +53,7 @@ class Gate:
             self.require_recovery()
         if delay := job.options.delay_before_next:
             self.settled_at = max(self.settled_at, turn.home.now() + delay)
+            self.is_clear = False
             turn.publisher.report(job, EventKind.SETTLING, delay)
 
     async def work_on_opening(self, turn: Turn) -> None:
@@ -66,7 +70,7 @@ class Gate:
 
     async def _run_recovery(self, turn: Turn) -> None:
         recovery = Recovery()
-        turn.take(recovery)
+        turn.take(recovery, trio.lowlevel.current_task())
         self.needs_recovery = False  # Now, so that a request made during the recovery counts.
         self.recoveries += 1
         _report(turn, recovery, EventKind.RECOVERY_STARTED, None)
@@ -75,7 +79,7 @@ class Gate:
         try:
             await self._recover_in_time()
         except BaseException as error:
-            self.needs_recovery = True
+            self.require_recovery()
             ending = error
             raise
         finally:

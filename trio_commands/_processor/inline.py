@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine
 from types import TracebackType
 from typing import Any
 
+import outcome
 import trio
 from trio.lowlevel import (
     cancel_shielded_checkpoint,
@@ -18,7 +19,7 @@ from trio_commands._common.wakeup import Wakeup
 from trio_commands._processor import execution
 from trio_commands._processor.command import Command
 from trio_commands._processor.job import Job
-from trio_commands._processor.state import ABORTED
+from trio_commands._processor.state import ABORTED, FINISHED
 
 
 def may_skip_line(job: Job) -> bool:
@@ -34,7 +35,8 @@ async def wait_for_turn(job: Job) -> None:
     if job.verdict is None:
         job.wakeup = wakeup = Wakeup()
         try:
-            job.turn.submit(job, None if job.turn.queue.has_room_for(job) else wakeup.wake)
+            if not job.turn.try_submit(job):
+                job.turn.submit_to_lobby(job, wakeup.wake)
             await _wait_in_line(job, wakeup)
         except BaseException:
             # A timeout or a failed recovery in the same tick would otherwise vanish.
@@ -81,10 +83,11 @@ class Exclusive:
             raise RuntimeError("an exclusive block is used once: call exclusive() again")
         self._job = job = self._make_job()
         await checkpoint_if_cancelled()
-        current_task().custom_sleep_data = job
+        task = current_task()
+        task.custom_sleep_data = job
         if not may_skip_line(job):
             await wait_for_turn(job)
-        self._tokens = execution.take_turn(job)
+        self._tokens = execution.take_turn(job, task)
         self._scope = job.arm()
         self._scope.__enter__()
         try:
@@ -110,12 +113,12 @@ class Exclusive:
                 escaping = None
         except BaseException as rest:  # What is left of a group, without our cancellation.
             escaping = rest
-        if error is None:
-            execution.note_return(job, None)
+        if error is None and not job.decide(FINISHED, None):
+            job.late_outcome = outcome.Value(None)
         is_raised = escaping is None or execution.note_error(job, escaping)
         if job.verdict is None:
             execution.note_timeout(job)
-        execution.end(job, self._tokens, is_raised=is_raised)
+        execution.end(job, self._tokens, is_raised)
         if is_raised and not (job.verdict is ABORTED and job.result.error is error):
             job.unwrap()
         elif escaping is not error and escaping is not None:

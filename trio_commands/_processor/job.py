@@ -71,7 +71,9 @@ class Job:
     behind: Any
     result: Any  # Set with the verdict: the value, or a Failure.
 
-    def __init__(self, command: Command[Any], options: Options, turn: Turn | None) -> None:
+    def __init__(
+        self, command: Command[Any], options: Options, turn: Turn | None, context: Context | None
+    ) -> None:
         self.command = command  # Dropped after success, to leave no reference cycle.
         self.options = options
         self.turn: Turn = turn  # type: ignore[assignment]  # None only until it is submitted.
@@ -81,7 +83,7 @@ class Job:
         self.deadline = inf  # To start by, while pending; the watchdog's, while running.
         self.started_at: float | None = None
         self.scope: trio.CancelScope | None = None
-        self.context: Context | None = None  # None for a job that runs in its caller's task.
+        self.context = context  # None for a job that runs in its caller's task.
         self.wakeup: Wakeup | None = None
         self.future: Future[Any] | None = None
         self.listeners: dict[object, Listener] | None = None
@@ -106,21 +108,22 @@ class Job:
     def when_ended(self, fn: Callable[[], object]) -> Callable[[], None]:
         return self.listen(lambda _: self.state is RUNNING or fn())
 
-    def arm(self, *, shield: bool = False) -> trio.CancelScope:
+    def arm(self) -> trio.CancelScope:
         """A fresh watchdog, to be entered at once."""
-        options = self.options
+        options, turn = self.options, self.turn
         seconds = options.watchdog if options.watchdog < options.time_limit else options.time_limit
-        self.started_at = now = self.turn.home.now()
+        self.started_at = now = turn.home.now()
         self.deadline = now + seconds
-        self.turn.timekeeper.watch_running(self)
-        self.scope = trio.move_on_after(seconds, shield=shield)
-        return self.scope
+        if self.deadline < turn.timekeeper.covers_from:
+            turn.timekeeper.watch_running(self)
+        self.scope = scope = trio.move_on_after(seconds)
+        return scope
 
     def reset_watchdog(self, seconds: float | None) -> None:
         if self.scope is None or self.started_at is None or self.is_overdue():
             return
         if seconds is not None:
-            self.options = self.options._replace(watchdog=seconds)
+            self.options = self.options.updated({"watchdog": seconds})
         cap = self.started_at + self.options.time_limit
         self.deadline = self.scope.deadline = min(self.turn.home.now() + self.options.watchdog, cap)
         self.turn.timekeeper.watch_running(self)

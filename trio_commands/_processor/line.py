@@ -26,6 +26,7 @@ class _Lane:
 class Line:
     def __init__(self) -> None:
         self.size = 0
+        self.first: Job | None = None
         self._lanes: dict[float, _Lane] = {}
         self._ranks: list[float] = []  # A heap of the lanes' ranks, negated.
 
@@ -37,28 +38,37 @@ class Line:
                 yield job
                 job = job.behind
 
-    def first(self) -> Job | None:
+    def append(self, job: Job, rank: float) -> None:
+        lane = self._lanes.get(rank) or self._open_lane(rank)
+        job.ahead = last = lane.ahead
+        job.behind = lane
+        last.behind = lane.ahead = job
+        self.size += 1
+        if last is lane:
+            self.first = self._find_first()
+
+    def insert(self, job: Job, before: Job) -> None:
+        job.ahead, job.behind = before.ahead, before
+        job.ahead.behind = before.ahead = job
+        self.size += 1
+        if before is self.first:
+            self.first = job
+
+    def remove(self, job: Job) -> None:
+        ahead, behind = job.ahead, job.behind
+        ahead.behind, behind.ahead = behind, ahead
+        job.ahead = job.behind = None
+        self.size -= 1
+        if job is self.first:
+            self.first = self._find_first() if behind is ahead else behind
+
+    def _find_first(self) -> Job | None:
         while self.size:
             lane = self._lanes[-self._ranks[0]]
             if lane.behind is not lane:
                 return lane.behind  # type: ignore[no-any-return]
             del self._lanes[-heappop(self._ranks)]
         return None
-
-    def append(self, job: Job, rank: float) -> None:
-        self.insert(job, self._lanes.get(rank) or self._open_lane(rank))
-
-    def insert(self, job: Job, before: Job | _Lane) -> None:
-        job.behind = before
-        job.ahead = ahead = before.ahead
-        ahead.behind = before.ahead = job
-        self.size += 1
-
-    def remove(self, job: Job) -> None:
-        job.ahead.behind = job.behind
-        job.behind.ahead = job.ahead
-        job.ahead = job.behind = None
-        self.size -= 1
 
     def _open_lane(self, rank: float) -> _Lane:
         if len(self._lanes) > 2 * self.size + 8:  # Empty lanes pile up below a busy one.

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, fields
 from math import inf, isfinite
-from typing import Any, NamedTuple, TypedDict
+from operator import attrgetter
+from typing import TypedDict
 
 from trio_commands._common.quantities import check_duration
 
@@ -25,8 +27,9 @@ class CommandOptions(TurnOptions, total=False):
     watchdog: float
 
 
-class Options(NamedTuple):
-    """Every option's value. Commands that set none share their processor's instance."""
+@dataclass(slots=True)
+class Options:
+    """Every option's value. Commands that set none share their processor's, so never change one."""
 
     watchdog: float = inf
     delay_before_next: float = 0
@@ -38,18 +41,19 @@ class Options(NamedTuple):
     time_limit: float = inf
 
     def updated(self, given: Mapping[str, object]) -> Options:
-        values: list[Any] = list(self)
+        options = Options(*_values_of(self))
         for name, value in given.items():
             if name not in _CHECKS:
                 raise TypeError(
-                    f"unknown option {name!r}: the options are {', '.join(self._fields)}. "
+                    f"unknown option {name!r}: the options are {', '.join(_CHECKS)}. "
                     "To pass a keyword to the function, use functools.partial"
                 )
-            values[_POSITIONS[name]] = _CHECKS[name](name, value)
-        return tuple.__new__(Options, values)
+            setattr(options, name, _CHECKS[name](name, value))
+        return options
 
 
 NO_OPTIONS = Options()
+_values_of = attrgetter(*(field.name for field in fields(Options)))
 
 
 def check_name(name: str, value: object) -> object:
@@ -90,4 +94,3 @@ _CHECKS: dict[str, Callable[[str, object], object]] = {
     "start_within": check_duration,
     "time_limit": check_duration,
 }
-_POSITIONS = {name: position for position, name in enumerate(Options._fields)}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
+from threading import get_ident
 from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 
 import trio
@@ -80,12 +81,12 @@ class CommandProcessor:
         """Wait for a turn, run the work in this task, and return its value or raise its error."""
         turn = self._level("processor.run")
         await checkpoint_if_cancelled()
-        job = make_job(work, args, options, turn)
+        job = make_job(work, args, options, turn, None)
         task = current_task()
         task.custom_sleep_data = job
         if not may_skip_line(job):
             await wait_for_turn(job)
-        await execute(job)
+        await execute(job, task)
         if task.custom_sleep_data is job:  # It never waited, and we owe a checkpoint.
             await cancel_shielded_checkpoint()
         return job.unwrap()
@@ -112,11 +113,11 @@ class CommandProcessor:
     @enable_ki_protection  # type: ignore[misc]
     async def enqueue(self, work: Any, /, *args: Any, **options: Any) -> Command[Any]:
         """Like `enqueue_nowait`, but waits while the queue is full."""
-        self._turn.home.require("processor.enqueue", "processor.enqueue_from_thread")
+        self._check_open("processor.enqueue")
         await checkpoint_if_cancelled()
-        job = self._make_background_job(work, args, options)
+        job = make_job(work, args, options, self._turn, copy_context())
         command = job.command
-        if self._try_submit(job):
+        if job.verdict is not None or self._turn.try_submit(job):
             await cancel_shielded_checkpoint()
         else:
             await self._wait_for_room(job)
@@ -137,9 +138,9 @@ class CommandProcessor:
     @enable_ki_protection  # type: ignore[misc]
     def enqueue_nowait(self, work: Any, /, *args: Any, **options: Any) -> Command[Any]:
         """Queue work for the processor's own task. Raises `trio.WouldBlock` if there is no room."""
-        self._turn.home.require("processor.enqueue_nowait", "processor.enqueue_from_thread")
-        job = self._make_background_job(work, args, options)
-        if not self._try_submit(job):
+        self._check_open("processor.enqueue_nowait")
+        job = make_job(work, args, options, self._turn, copy_context())
+        if job.verdict is None and not self._turn.try_submit(job):  # It may be cancelled already.
             unclaim(job)
             raise trio.WouldBlock(
                 f"the queue is full at max_pending={self._turn.queue.capacity}: "
@@ -162,7 +163,7 @@ class CommandProcessor:
     @enable_ki_protection  # type: ignore[misc]
     def enqueue_from_thread(self, work: Any, /, *args: Any, **options: Any) -> Future[Any]:
         """Queue work from any thread, which blocks while the queue is full."""
-        return self._inbox.send(make_job(work, args, options, self._turn))
+        return self._inbox.send(make_job(work, args, options, self._turn, copy_context()))
 
     # Control
 
@@ -254,40 +255,28 @@ class CommandProcessor:
 
     # Shared by the ways of submitting
 
+    def _check_open(self, method: str) -> None:
+        if get_ident() != self._turn.home.thread or self._inbox.closed:
+            self._turn.home.require(method, "processor.enqueue_from_thread")
+            raise trio.ClosedResourceError(CLOSED)
+
     def _level(self, method: str) -> Turn:
         """The turn that a call from this task must take: the top one, unless it is nested."""
-        top = turn = self._turn
-        top.home.require(method, "processor.enqueue_from_thread")
-        if top.holder is not None:
+        turn = top = self._turn
+        if top.holder is not None and top.home.is_here:
             turn = top.level_for(current_task())
-        if self._inbox.closed and turn is top:
-            raise trio.ClosedResourceError(CLOSED)
+        if turn is top:
+            self._check_open(method)
         return turn
 
     def _make_block_job(self, options: Options) -> Job:
         return make_block_job(options, self._level("processor.exclusive"))
 
-    def _make_background_job(
-        self, work: object, args: tuple[object, ...], options: Mapping[str, object]
-    ) -> Job:
-        if self._inbox.closed:
-            raise trio.ClosedResourceError(CLOSED)
-        job = make_job(work, args, options, self._turn)
-        job.context = copy_context()
-        return job
-
-    def _try_submit(self, job: Job) -> bool:
-        if job.verdict is None:  # Else it was cancelled beforehand, and has ended already.
-            if not self._turn.queue.has_room_for(job):
-                return False
-            self._turn.submit(job)
-        return True
-
     async def _wait_for_room(self, job: Job) -> None:
         turn, admitted = self._turn, Wakeup()
         try:
             turn.refuse_deadlock(current_task(), "room in the queue")
-            turn.submit(job, admitted.wake)
+            turn.submit_to_lobby(job, admitted.wake)
             while job in turn.queue.visitors:
                 await admitted.wait()
         except BaseException:

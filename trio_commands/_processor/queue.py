@@ -69,7 +69,7 @@ class Queue:
         return visitor
 
     def next_to_admit(self) -> Job | None:
-        return self.lobby.first() if self.line.size < self.capacity else None
+        return self.lobby.first if self.line.size < self.capacity else None
 
     def _take_key(self, job: Job) -> Job | None:
         rival = self._by_key.get(job.options.key)

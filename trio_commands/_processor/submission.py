@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from contextvars import Context
 from functools import partial
+from inspect import CO_COROUTINE
 from math import inf
 from typing import Any
 
 from trio_commands._common.callables import check_callable, is_async, name_of
 from trio_commands._processor.command import (
     CallbackCommand,
+    CheckedCommand,
     Command,
     FunctionCommand,
     not_async,
@@ -21,19 +24,27 @@ from trio_commands._processor.options import NO_OPTIONS, Options
 from trio_commands._processor.turn import Turn
 
 _ATTRIBUTE_OPTIONS = ("watchdog", "delay_before_next")
+_allocate = object.__new__
 
 
-def make_job(work: Any, args: tuple[object, ...], given: Mapping[str, object], turn: Turn) -> Job:
-    if isinstance(work, Command):
-        return _claim(work, args, given, turn)
-    code = getattr(work, "__code__", None)
-    if code is None or not code.co_flags & inspect.CO_COROUTINE:
+def make_job(
+    work: Any,
+    args: tuple[object, ...],
+    given: Mapping[str, object],
+    turn: Turn,
+    context: Context | None,
+) -> Job:
+    kind, code = FunctionCommand, getattr(work, "__code__", None)
+    if code is None or not code.co_flags & CO_COROUTINE:
+        if isinstance(work, Command):
+            return _claim(work, args, given, turn, context)
         _check_function(work)
-    command: FunctionCommand[Any] = object.__new__(FunctionCommand)
+        kind = CheckedCommand
+    command: FunctionCommand[Any] = _allocate(kind)
     command._fn = work
     command._args = args
     command._job = job = Job(
-        command, turn.defaults.updated(given) if given else turn.defaults, turn
+        command, turn.defaults.updated(given) if given else turn.defaults, turn, context
     )
     return job
 
@@ -41,7 +52,7 @@ def make_job(work: Any, args: tuple[object, ...], given: Mapping[str, object], t
 def make_block_job(options: Options, turn: Turn) -> Job:
     """A job whose body is an `async with` block."""
     command: Command[None] = object.__new__(Command)
-    command._job = job = Job(command, options, turn)
+    command._job = job = Job(command, options, turn, None)
     return job
 
 
@@ -63,7 +74,11 @@ def _check_function(work: Any) -> None:
 
 
 def _claim(
-    command: Command[Any], args: tuple[object, ...], given: Mapping[str, object], turn: Turn
+    command: Command[Any],
+    args: tuple[object, ...],
+    given: Mapping[str, object],
+    turn: Turn,
+    context: Context | None,
 ) -> Job:
     job = command._job
     if job.turn is None:
@@ -82,7 +97,7 @@ def _claim(
                 f"{command!r} was submitted before, and a command is used once: "
                 "make a new one, or take it from a CommandPool"
             )
-        job.turn, job.options = turn, options
+        job.turn, job.options, job.context = turn, options, context
     return job
 
 

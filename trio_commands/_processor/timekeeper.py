@@ -24,6 +24,7 @@ class Timekeeper:
 
     def __init__(self) -> None:
         self._ring_at = inf
+        self.covers_from = inf  # A watchdog that is due no earlier needs no `watch_running`.
         self._alarm = trio.CancelScope()
         self._stopped = False
         self._pending: list[tuple[float, int, Job]] = []
@@ -32,8 +33,7 @@ class Timekeeper:
         self._named: list[Job] = []
 
     def watch_running(self, job: Job) -> None:
-        if job.deadline + GRACE < self._ring_at:
-            self._ring_by(job.deadline + GRACE)
+        self._ring_by(job.deadline + GRACE)
 
     def watch_pending(self, job: Job) -> None:
         if len(self._pending) >= self._prune_at:
@@ -53,13 +53,14 @@ class Timekeeper:
             self._alarm = trio.CancelScope(deadline=self._ring_at, shield=True)
             with self._alarm:
                 await trio.sleep_forever()
-            self._ring_at = inf
+            self._ring_at = self.covers_from = inf
             self._expire_pending(top.home.now())
             self._name_stuck(top, top.home.now())
 
     def _ring_by(self, deadline: float) -> None:
         if deadline < self._ring_at:
             self._ring_at = self._alarm.deadline = deadline
+            self.covers_from = deadline - GRACE
 
     def _expire_pending(self, now: float) -> None:
         while self._pending and self._pending[0][0] <= now:

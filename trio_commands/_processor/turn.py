@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from math import inf
 from typing import TYPE_CHECKING
 
-from trio.lowlevel import ParkingLot, Task, current_task
+from trio.lowlevel import ParkingLot, Task
 
 from trio_commands._common.events import Admission
 from trio_commands._common.home import Home
@@ -50,6 +50,7 @@ class Turn:
         self.line = self.queue.line
         self.paused = False
         self.worker = Wakeup()
+        self.worker_task: Task | None = None
         self.stalled = ParkingLot()  # Unparked when nothing runs and nothing can start.
         self.holder: Job | Recovery | None = None
         self.outer = outer
@@ -71,15 +72,24 @@ class Turn:
 
     # Joining and leaving the line
 
-    def submit(self, job: Job, on_admission: Callable[[], object] | None = None) -> None:
-        """Accept a job or, given `on_admission`, let it wait for room in the lobby."""
-        options = job.options
-        if options.start_within != inf and (options.start_within or not self.is_free()):
-            job.deadline = self.home.now() + options.start_within
-            self.timekeeper.watch_pending(job)
-        if on_admission is None:
+    def try_submit(self, job: Job) -> bool:
+        """Accept a job, unless there is no room for it."""
+        line, queue = self.line, self.queue
+        if job.options is self.defaults and line.size < queue.capacity and not queue.visitors:
+            line.append(job, 0)  # With no key, timer or preemption, that is all there is to do.
+            if line.first is job:
+                self.nudge()
+            self.publisher.publish(job, PENDING)
+        elif queue.has_room_for(job):
+            self._start_timer(job)
             self._accept(job)
-        elif (rival := self.queue.join_lobby(job, on_admission)) is not None:
+        else:
+            return False
+        return True
+
+    def submit_to_lobby(self, job: Job, on_admission: Callable[[], object]) -> None:
+        self._start_timer(job)
+        if (rival := self.queue.join_lobby(job, on_admission)) is not None:
             rival.cancel(_REPLACED)
 
     def withdraw(self, job: Job) -> None:
@@ -104,6 +114,12 @@ class Turn:
             visitor.on_admission()
             visitor.context.run(self._accept, job)
 
+    def _start_timer(self, job: Job) -> None:
+        seconds = job.options.start_within
+        if seconds != inf and (seconds or not self.is_free()):  # 0 means "now or never".
+            job.deadline = self.home.now() + seconds
+            self.timekeeper.watch_pending(job)
+
     def _accept(self, job: Job) -> None:
         rival = self.queue.join(job)
         self.nudge()
@@ -125,12 +141,12 @@ class Turn:
             self.holder is None
             and not self.line.size
             and not self.paused
-            and self.gate.is_open(self)
+            and (self.gate.is_clear or self.gate.is_open(self))
         )
 
     def next_job(self) -> Job | None:
         """The job that will start once the gate is open, unless the turn is held."""
-        if self.holder is None and (job := self.line.first()) is not None:
+        if self.holder is None and (job := self.line.first) is not None:
             return job if not self.paused or job.options.preempt else None
         return None
 
@@ -145,18 +161,20 @@ class Turn:
         else:
             self.worker.wake()
 
-    def take(self, holder: Job | Recovery) -> None:
+    def take(self, holder: Job | Recovery, task: Task) -> None:
         self.holder = holder
-        self._task = task = current_task()
-        self._older_nurseries = len(task.child_nurseries)
+        self._task = task
+        self._older_nurseries = 0 if task is self.worker_task else len(task.child_nurseries)
 
     def release(self) -> None:
+        by_worker = self._task is self.worker_task is not None
         self._task = None
         # `nursery.start` can move a task out of a command while the task is in a nested one.
         # The turn then stays held, until the inner turn stalls and calls this again.
         if self.inner is None or self.inner.is_idle:
             self.holder = self.inner = None
-            self.nudge()
+            if not by_worker:  # The worker looks for the next job by itself.
+                self.nudge()
 
     def _stall(self) -> None:
         if self.stalled:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Coroutine
+from contextvars import Context
+from math import inf
 from typing import Any, Self
 
 import trio
@@ -38,6 +40,7 @@ class Worker:
             try:
                 with self._scope:
                     await self._serve()
+                self._turn.nudge()  # It was stopped, perhaps before it could.
             except Exception:
                 raise
             except BaseException as interruption:
@@ -47,39 +50,42 @@ class Worker:
                 await let_others_catch_up()  # So that its `cancel_all()` beats the next start.
 
     async def _serve(self) -> None:
-        turn, task = self._turn, current_task()
+        turn, gate = self._turn, self._turn.gate
+        turn.worker_task = task = current_task()
         pace = Pace(turn.home.now, YIELD_INTERVAL)
         while True:
             job = turn.next_job()
-            if job is not None and not turn.gate.is_open(turn):
-                await turn.gate.work_on_opening(turn)
+            if job is not None and not (gate.is_clear or gate.is_open(turn)):
+                await gate.work_on_opening(turn)
             elif job is None or job.context is None:
                 turn.nudge()
                 await turn.worker.wait()
                 pace.restart()
-            elif not is_too_late(job) and (job.future is None or claim_future(job)):
+            elif (job.deadline == inf and job.future is None) or _is_still_wanted(job):
                 turn.queue.leave(job)
-                await _execute_in_context(job, task)
+                context, execution = job.context, execute(job, task)
+                # `next` with a default spares the cost of a StopIteration.
+                request = context.run(next, execution.__await__(), None)
+                if request is not None:
+                    await _continue_in(context, _Started(execution, request), task)
                 if pace.is_due(1):
                     await trio.lowlevel.checkpoint()
                     pace.restart()
 
 
-async def _execute_in_context(job: Job, task: Task) -> None:
-    """Run a job in its submitter's contextvars.
+def _is_still_wanted(job: Job) -> bool:
+    return not is_too_late(job) and (job.future is None or claim_future(job))
 
-    Setting `task.context` takes effect only at the next yield, so the first stretch goes through
+
+async def _continue_in(context: Context, execution: _Started, task: Task) -> None:
+    """Go on with a job that has had to wait, still in its submitter's contextvars.
+
+    Setting `task.context` takes effect only at the next yield, so the first stretch went through
     `Context.run`. The rest may not: that would override the context that `from_thread.run` sets.
     """
-    context, execution = job.context, execute(job)
-    assert context is not None
-    try:
-        request = context.run(execution.send, None)
-    except StopIteration:
-        return
     own_context, task.context = task.context, context
     try:
-        await _Started(execution, request)
+        await execution
     finally:
         task.context = own_context
 

@@ -54,7 +54,8 @@ async def run_section(
                     try:
                         result = entry.step(ctx)
                         if result is not None and (
-                            type(result) is CoroutineType or is_awaitable(result)
+                            type(result) is CoroutineType
+                            or (hasattr(result, "__await__") and is_awaitable(result))
                         ):
                             result = await result  # type: ignore[misc]
                     except Exception as error:

@@ -1,0 +1,52 @@
+"""Timing contenders side by side, and printing the result."""
+
+import asyncio
+import gc
+import inspect
+import time
+
+import trio
+
+ROUNDS = 7
+
+
+class Stopwatch:
+    """`with stopwatch:` goes around the part of a contender that counts. It measures CPU time."""
+
+    def __enter__(self):
+        gc.collect()
+        self._start = time.process_time()
+
+    def __exit__(self, *_):
+        self.seconds = time.process_time() - self._start
+
+
+def on_asyncio(contender):
+    return lambda stopwatch, size: asyncio.run(contender(stopwatch, size))
+
+
+def microseconds(contender, size):
+    """For each unit of work, in one run of `contender(stopwatch, size)`."""
+    stopwatch = Stopwatch()
+    if inspect.iscoroutinefunction(contender):
+        trio.run(contender, stopwatch, size)
+    else:
+        contender(stopwatch, size)
+    return stopwatch.seconds / size * 1e6
+
+
+def best_of(runs, rounds=ROUNDS):
+    """The least time for each (contender, size). They take turns, so that drift hits all alike."""
+    times = [[microseconds(*run) for run in runs] for _ in range(rounds)]
+    return [min(column) for column in zip(*times, strict=True)]
+
+
+def compare(title, size, ours, peers):
+    mine, *theirs = best_of([(contender, size) for contender in (ours, *peers.values())])
+    print(f"\n{title}: {mine:.3g} µs each")
+    for name, time_ in zip(peers, theirs, strict=True):
+        print(f"  {time_ / mine:6.2f}x  {name} ({time_:.3g} µs)")
+
+
+async def noop():
+    pass
