@@ -1,4 +1,4 @@
-"""The lightest way for one task to sleep until it is told to look again."""
+"""The lightest ways for tasks to sleep until they are told to look again."""
 
 from __future__ import annotations
 
@@ -34,3 +34,27 @@ class Wakeup:
     def _give_up(self, _raise_cancel: object) -> Abort:
         self._sleeper = None
         return Abort.SUCCEEDED
+
+
+class Broadcast:
+    """A `Wakeup` for any number of tasks, at half the cost of a `ParkingLot`."""
+
+    __slots__ = ("_sleepers",)
+
+    def __init__(self) -> None:
+        self._sleepers: dict[Task, None] = {}
+
+    @enable_ki_protection
+    async def wait(self) -> None:
+        def give_up(_raise_cancel: object) -> Abort:
+            del self._sleepers[task]
+            return Abort.SUCCEEDED
+
+        self._sleepers[task := current_task()] = None
+        await wait_task_rescheduled(give_up)
+
+    @enable_ki_protection
+    def wake(self) -> None:
+        for sleeper in self._sleepers:
+            reschedule(sleeper)
+        self._sleepers.clear()

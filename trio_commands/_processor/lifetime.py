@@ -112,7 +112,7 @@ async def close_gracefully(processor: CommandProcessor) -> None:
     _refuse_new_work(processor)
     turn = processor._turn
     while not turn.paused and not turn.is_idle:
-        await turn.stalled.park()
+        await turn.stalled.wait()
 
 
 def _refuse_new_work(processor: CommandProcessor) -> None:
@@ -136,7 +136,7 @@ async def _stop(turn: Turn, worker: Worker) -> None:
     try:
         with trio.CancelScope(shield=True):
             while not turn.is_idle:
-                await turn.stalled.park()
+                await turn.stalled.wait()
     finally:
         turn.timekeeper.stop()
     if worker.interruption is not None:

@@ -206,7 +206,7 @@ class CommandProcessor:
         turn.refuse_deadlock(current_task(), "idleness")
         await trio.lowlevel.checkpoint()
         while not turn.is_idle:
-            await turn.stalled.park()
+            await turn.stalled.wait()
 
     # Watching
 

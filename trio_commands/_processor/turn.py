@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterator
 from math import inf
 from typing import TYPE_CHECKING
 
-from trio.lowlevel import ParkingLot, Task
+from trio.lowlevel import Task
 
 from trio_commands._common.events import Admission
 from trio_commands._common.home import Home
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.wakeup import Broadcast, Wakeup
 from trio_commands._processor.job import Job
 from trio_commands._processor.options import Options
 from trio_commands._processor.publisher import Publisher
@@ -51,7 +51,7 @@ class Turn:
         self.paused = False
         self.worker = Wakeup()
         self.worker_task: Task | None = None
-        self.stalled = ParkingLot()  # Unparked when nothing runs and nothing can start.
+        self.stalled = Broadcast()  # Woken when nothing runs and nothing can start.
         self.holder: Job | Recovery | None = None
         self.outer = outer
         self.inner: Turn | None = None
@@ -177,8 +177,7 @@ class Turn:
                 self.nudge()
 
     def _stall(self) -> None:
-        if self.stalled:
-            self.stalled.unpark_all()
+        self.stalled.wake()
         if (outer := self.outer) is not None and outer._task is None and outer.inner is self:
             outer.release()
 

@@ -8,10 +8,9 @@ from collections import deque
 from collections.abc import Awaitable, Iterator
 
 import trio
-from trio.lowlevel import ParkingLot
 
 from trio_commands._common.home import Home
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.wakeup import Broadcast, Wakeup
 from trio_commands.chains._frame import Frame
 from trio_commands.chains._structure import Entry, Step, make_entry
 
@@ -54,7 +53,7 @@ class Feed:
         self._wakeup = Wakeup()
         self._is_waiting = False
         self.is_closed = False
-        self.idle = ParkingLot()
+        self.idle = Broadcast()
         self.frame: Frame | None = None
         with supply.lock:
             self._first = supply.kept.copy()
@@ -104,12 +103,11 @@ class Feed:
         with self._supply.lock:
             self.is_closed = True
             self._supply.feeds.discard(self)
-        if self.idle:
-            self.idle.unpark_all()
+        self.idle.wake()
 
     async def _wait(self) -> bool:
         self._is_waiting = True
-        self.idle.unpark_all()
+        self.idle.wake()
         await self._wakeup.wait()
         self._is_waiting = False
         return True

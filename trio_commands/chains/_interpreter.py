@@ -57,7 +57,7 @@ async def run_section(
                             type(result) is CoroutineType
                             or (hasattr(result, "__await__") and is_awaitable(result))
                         ):
-                            result = await result  # type: ignore[misc]
+                            result = await result
                     except Exception as error:
                         if not await _is_swallowed(error, frame):
                             raise

@@ -75,7 +75,7 @@ class ChainRun:
         self._check_may_wait("run.wait_idle")
         await trio.lowlevel.checkpoint()
         while not self._feed.is_idle:
-            await self._feed.idle.park()
+            await self._feed.idle.wait()
 
     def _check_may_wait(self, method: str) -> None:
         self._state.home.require(method, f"trio.from_thread.run({method}, trio_token=...)")

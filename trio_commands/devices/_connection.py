@@ -13,6 +13,7 @@ from trio_commands._common.wakeup import Wakeup
 from trio_commands.devices._framing import FramingError
 from trio_commands.devices._intake import Intake, logger
 from trio_commands.devices._ledger import Reply
+from trio_commands.devices._shortcut import Shortcut
 
 CUT = (
     "a write was cut short by its deadline, so the device may hold half a request. "
@@ -46,6 +47,7 @@ class Connection:
         self.is_closed = False
         self.has_spoken = False
         self._stream = stream
+        self._shortcut = Shortcut(stream) if isinstance(stream, trio.SocketStream) else None
         self._intake = intake
         self._on_news = on_news
         self._on_trouble = on_trouble
@@ -56,9 +58,15 @@ class Connection:
         self._scope = trio.CancelScope()
 
     def start(self, write: Write) -> None:
+        if self._shortcut is not None and write.reply is not None and not self.is_closed:
+            self._read_at_once(self._shortcut)
         self.check()
-        self._writes.append(write)
-        self._writer.wake()
+        if self._shortcut is not None and self._writing is None and not self._writes:
+            self._begin(write)
+        else:
+            self._writes.append(write)
+        if not write.is_done:
+            self._writer.wake()
 
     def withdraw(self, write: Write) -> bool:
         """Take a write back if it has not begun."""
@@ -106,6 +114,8 @@ class Connection:
                     await self._survive(self._write_all)
         finally:
             try:
+                if self._shortcut is not None:
+                    self._shortcut.close()
                 await trio.aclose_forcefully(self._stream)
             except Exception:
                 logger.exception("closing the connection failed")
@@ -114,39 +124,70 @@ class Connection:
     async def _survive(self, work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
-        except FramingError as error:
-            self.close(error)
         except Exception as error:  # Streams differ: a serial port raises a bare OSError.
-            lost = trio.BrokenResourceError(f"the connection was lost: {describe(error)}")
-            lost.__cause__ = error
-            self.close(lost)
+            self._break(error)
 
     async def _read_all(self) -> None:
-        while (data := await self._stream.receive_some()) and not self.is_closed:
-            self.has_spoken = True
-            self._intake.feed(bytes(data), self._now())
-            self._on_news()
-        self.close(trio.BrokenResourceError("the connection was closed by the device"))
+        while not self.is_closed:
+            if self._shortcut is None:
+                self._take_in(bytes(await self._stream.receive_some()))
+            else:
+                await self._shortcut.wait_readable()
+                self._read_at_once(self._shortcut)
+
+    def _read_at_once(self, shortcut: Shortcut) -> None:
+        try:
+            if (data := shortcut.receive()) is not None:
+                self._take_in(data)
+        except Exception as error:
+            self._break(error)
+
+    def _take_in(self, data: bytes) -> None:
+        if self.is_closed:
+            return
+        if not data:
+            self.close(trio.BrokenResourceError("the connection was closed by the device"))
+            return
+        self.has_spoken = True
+        self._intake.feed(data, self._now())
+        self._on_news()
 
     async def _write_all(self) -> None:
         while self.trouble is None:
-            if not self._writes:
+            if self._writing is not None:
+                await self._send(self._writing)
+            elif self._writes:
+                self._begin(self._writes.popleft())
+            else:
                 await self._writer.wait()
-                continue
-            self._writing = write = self._writes.popleft()
-            if write.reply is not None:
-                self._intake.expect(write.reply, self._now())
-            with trio.move_on_after(write.timeout) as deadline:
-                if write.data:
-                    await self._stream.send_all(write.data)
-            if deadline.cancelled_caught:
-                self.is_cut = True
-                self._give_up(trio.BrokenResourceError(CUT))
-                return
+
+    def _begin(self, write: Write) -> None:
+        self._writing = write
+        if write.reply is not None:
+            self._intake.expect(write.reply, self._now())
+        if self._shortcut is not None and write.data:
+            write.data = self._shortcut.send(write.data)
+        if not write.data:
+            self._complete(write)
+
+    async def _send(self, write: Write) -> None:
+        with trio.move_on_after(write.timeout):
+            await self._stream.send_all(write.data)
             if write.reply is not None:
                 write.reply.written_at = self._now()
-            self._writing, write.is_done = None, True
-            write.wakeup.wake()
+            return self._complete(write)
+        self.is_cut = True
+        self._give_up(trio.BrokenResourceError(CUT))
+
+    def _complete(self, write: Write) -> None:
+        self._writing, write.is_done = None, True
+        write.wakeup.wake()
+
+    def _break(self, error: Exception) -> None:
+        if not isinstance(error, FramingError):
+            lost = trio.BrokenResourceError(f"the connection was lost: {describe(error)}")
+            lost.__cause__, error = error, lost
+        self.close(error)
 
     def _give_up(self, why: Exception) -> None:
         self.trouble = why

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from types import TracebackType
 from typing import Any, Unpack
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from trio_commands import (
     Command,
     CommandOptions,
     CommandProcessor,
     CommandTimeoutError,
-    current_command,
 )
 from trio_commands._common.callables import check_plain
 from trio_commands._common.home import current_home
 from trio_commands.devices._connection import Write
-from trio_commands.devices._exchange import Exchange, check_tests
+from trio_commands.devices._exchange import Exchange, check_accept, request, send
 from trio_commands.devices._framing import check_bytes
-from trio_commands.devices._ledger import FrameTest, Reply, always
+from trio_commands.devices._ledger import FrameTest, always
 from trio_commands.devices._link import Link
 from trio_commands.devices._recovery import Recovery
 
@@ -68,22 +66,14 @@ class Device:
         if prompt is not None:
             prompt = check_bytes("prompt", prompt)
         given: Any = {"name": "exchange", "watchdog": self._link.watchdog, **options}
-        begin = partial(
-            Exchange,
-            self._link,
-            self._recovery,
-            watchdog=given["watchdog"],
-            claim=claim,
-            prompt=prompt,
-        )
-        return _ExchangeBlock(self.processor.exclusive(**given), begin)
+        exclusive = self.processor.exclusive(**given)
+        return _ExchangeBlock(exclusive, self._exchange_for(options, claim, prompt))
 
     async def request(
         self, payload: bytes, *, accept: FrameTest | None = None, **options: Unpack[CommandOptions]
     ) -> bytes:
         """Write the payload, and return the one frame that answers it."""
-        check_tests(self._recovery.resync, accept, None)
-        return (await self._ask(payload, accept, always, "request", options))[0]
+        return (await self._ask(payload, accept, always, options))[0]
 
     async def request_until(
         self,
@@ -95,12 +85,12 @@ class Device:
     ) -> list[bytes]:
         """Write the payload, and return the frames up to and with the one that `is_last`."""
         check_plain("is_last", is_last)
-        check_tests(self._recovery.resync, accept, None)
-        return await self._ask(payload, accept, is_last, "request", options)
+        return await self._ask(payload, accept, is_last, options)
 
     async def send(self, payload: bytes, **options: Unpack[CommandOptions]) -> None:
         """Write a payload that the device never answers."""
-        await self._ask(payload, None, None, "send", options)
+        data = self._link.framing.encode(payload)
+        await self.processor.run(send, self._exchange_for(options), data, **options)
 
     async def send_now(self, payload: bytes) -> None:
         """Write a payload that is never answered and cannot wait: with no turn, and no resync."""
@@ -109,7 +99,7 @@ class Device:
         data = link.framing.encode(payload)
         if link.is_closed:
             raise trio.ClosedResourceError("the device is closed: use it inside its block")
-        await checkpoint_if_cancelled()
+        await trio.lowlevel.checkpoint()
         with trio.move_on_after(link.watchdog):
             return await link.connection.write(Write(data, link.watchdog))
         raise CommandTimeoutError(f"send_now passed its watchdog of {link.watchdog:g} s")
@@ -124,51 +114,33 @@ class Device:
             self._link.forgive()
 
     def _ask(
-        self,
-        payload: bytes,
-        accept: FrameTest | None,
-        is_last: FrameTest | None,
-        name: str,
-        options: CommandOptions,
+        self, payload: bytes, accept: FrameTest | None, is_last: FrameTest, options: CommandOptions
     ) -> Coroutine[Any, Any, list[bytes]]:
+        check_accept(self._recovery.resync, accept)
         data = self._link.framing.encode(payload)  # First, so that a bad one costs no turn.
-        options.setdefault("name", name)
-        watchdog = options.get("watchdog", self._link.watchdog)
-        return self.processor.run(self._converse, data, accept, is_last, watchdog, **options)
+        exchange = self._exchange_for(options)
+        return self.processor.run(request, exchange, data, accept, is_last, **options)
 
-    @enable_ki_protection
-    async def _converse(
-        self, data: bytes, accept: FrameTest | None, is_last: FrameTest | None, watchdog: float
-    ) -> list[bytes]:
-        """An exchange of one request. It is not woken for the write, only for the reply."""
-        command = current_command()
-        assert command is not None
-        exchange = Exchange(self._link, self._recovery, command, watchdog)
-        reply = None if is_last is None else Reply(exchange, accept, is_last)
-        frames = []
-        try:
-            write = await exchange._start(data, reply)
-            if reply is None:
-                await exchange._connection.finish(write)
-            while reply is not None and (frame := await exchange._next_frame(reply)) is not None:
-                frames.append(frame)
-        finally:
-            exchange._close(is_cut_short=True)  # A reply that came whole has left the ledger.
-        return frames
+    def _exchange_for(
+        self, options: CommandOptions, claim: FrameTest | None = None, prompt: bytes | None = None
+    ) -> Exchange:
+        watchdog = options.get("watchdog", self._link.watchdog)
+        return Exchange(self._link, self._recovery, watchdog, claim, prompt)
 
 
 class _ExchangeBlock:
     def __init__(
         self,
         exclusive: AbstractAsyncContextManager[Command[None], None],
-        begin: Callable[[Command[None]], Exchange],
+        exchange: Exchange,
     ) -> None:
         self._exclusive = exclusive
-        self._begin = begin
+        self._exchange = exchange
 
     @enable_ki_protection
     async def __aenter__(self) -> Exchange:
-        self._exchange = self._begin(await self._exclusive.__aenter__())
+        await self._exclusive.__aenter__()
+        self._exchange._open()
         return self._exchange
 
     # Not `async def`: Ctrl-C could land between that call and its await, and keep the turn.

@@ -7,12 +7,12 @@ from math import inf
 from typing import Any
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
-from trio_commands import Command, RecoveryError
+from trio_commands import Command, RecoveryError, current_command
 from trio_commands._common.callables import check_plain
 from trio_commands._common.errors import describe, reraise
-from trio_commands.devices._connection import Write
+from trio_commands.devices._connection import Connection, Write
 from trio_commands.devices._framing import check_bytes
 from trio_commands.devices._intake import log_stray, logger
 from trio_commands.devices._ledger import FrameTest, Reply
@@ -24,19 +24,19 @@ from trio_commands.devices._resync import Resync, Tagged
 class Exchange:
     """What `async with device.exchange()` gives. It stays on the connection that it began on."""
 
+    command: Command[Any]
+    _connection: Connection
+
     def __init__(
         self,
         link: Link,
         recovery: Recovery,
-        command: Command[Any],
         watchdog: float,
         claim: FrameTest | None = None,
         prompt: bytes | None = None,
     ) -> None:
-        self.command = command
         self._link = link
         self._recovery = recovery
-        self._connection = link.connection
         self._watchdog = watchdog
         self._claim = claim
         self._prompt = prompt
@@ -59,9 +59,11 @@ class Exchange:
         lets the device get back in step if the exchange is cut short.
         """
         self._check_open()
-        check_tests(self._recovery.resync, accept, is_last)
+        check_accept(self._recovery.resync, accept)
+        if is_last is not None:
+            check_plain("is_last", is_last)
         data = check_bytes("payload", payload) if raw else self._link.framing.encode(payload)
-        await checkpoint_if_cancelled()
+        await trio.lowlevel.checkpoint()
         write = await self._start(data, Reply(self, accept, is_last, self._claim))
         try:
             await self._connection.finish(write)
@@ -88,6 +90,12 @@ class Exchange:
         self._link.ledger.strike_out(self)
         self._discard_replies()
 
+    def _open(self) -> None:
+        """Called once its command has the turn."""
+        command = current_command()
+        assert command is not None
+        self.command, self._connection = command, self._link.connection
+
     async def _start(self, data: bytes, reply: Reply | None) -> Write:
         if self._link.ledger.owed:
             await self._clear_the_line()
@@ -110,7 +118,7 @@ class Exchange:
             if reply.is_over:
                 return None
             self._connection.check()
-            await self._link.news.park()
+            await self._link.news.wait()
         return reply.frames.popleft()
 
     async def _clear_the_line(self) -> None:
@@ -133,7 +141,7 @@ class Exchange:
         """Expect frames that no request of ours has declared."""
         earlier = self._last_write and self._last_write.reply
         accept = earlier.accept if earlier else None
-        check_tests(self._recovery.resync, accept, None)
+        check_accept(self._recovery.resync, accept)
         await self._clear_the_line()
         self._replies.append(reply := Reply(self, accept, None, self._claim))
         self._link.intake.prompt = self._prompt
@@ -164,14 +172,42 @@ class Exchange:
     def _close(self, *, is_cut_short: bool) -> None:
         self._is_closed = True
         self._link.intake.prompt = None
-        if self._last_write is not None:
-            self._connection.withdraw(self._last_write)
-            if is_cut_short:
+        if (write := self._last_write) is not None and not write.is_done:
+            self._connection.withdraw(write)
+        if self._link.ledger.owed:
+            if is_cut_short and write is not None:
                 self._link.ledger.abandon(self)
-        self.done()
+            self._link.ledger.strike_out(self)
+        self._discard_replies()
 
 
-def check_tests(resync: Resync, accept: FrameTest | None, is_last: FrameTest | None) -> None:
+@enable_ki_protection
+async def request(
+    x: Exchange, data: bytes, accept: FrameTest | None, is_last: FrameTest
+) -> list[bytes]:
+    """An exchange of one request, as a command. It is woken only for the reply, not the write."""
+    x._open()
+    frames = []
+    try:
+        await x._start(data, reply := Reply(x, accept, is_last))
+        while (frame := await x._next_frame(reply)) is not None:
+            frames.append(frame)
+    finally:
+        x._close(is_cut_short=True)  # A reply that came whole has left the ledger already.
+    return frames
+
+
+@enable_ki_protection
+async def send(x: Exchange, data: bytes) -> None:
+    """An exchange of one write with no reply, as a command."""
+    x._open()
+    try:
+        await x._connection.finish(await x._start(data, None))
+    finally:
+        x._close(is_cut_short=False)
+
+
+def check_accept(resync: Resync, accept: FrameTest | None) -> None:
     if accept is not None:
         check_plain("accept", accept)
     elif isinstance(resync, Tagged):
@@ -179,5 +215,3 @@ def check_tests(resync: Resync, accept: FrameTest | None, is_last: FrameTest | N
             "with resync=Tagged(), a request needs accept=, a test that a frame carries its id. "
             "If it has no reply, use device.send()"
         )
-    if is_last is not None:
-        check_plain("is_last", is_last)

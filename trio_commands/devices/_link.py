@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 
 import trio
-from trio.lowlevel import ParkingLot, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.callables import is_awaitable
 from trio_commands._common.errors import describe
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.wakeup import Broadcast, Wakeup
 from trio_commands.devices._connection import Connection
 from trio_commands.devices._framing import Framing
 from trio_commands.devices._intake import Intake, logger
@@ -33,7 +33,7 @@ class Link:
         self.watchdog = watchdog
         self.intake = Intake(framing, is_event)
         self.ledger = self.intake.ledger
-        self.news = ParkingLot()  # Unparked when bytes arrive, or the connection changes.
+        self.news = Broadcast()  # Woken when bytes arrive, or the connection changes.
         self.reconnected = Wakeup()
         self.on_trouble: Callable[[], object] = lambda: None
         self.is_closed = False
@@ -51,11 +51,7 @@ class Link:
                 f"partial(trio.open_tcp_stream, host, port); it gave {stream or opening!r}"
             )
         self.intake.restart()
-        self.connection = Connection(stream, self.intake, self.tell, self._note_trouble)
-
-    def tell(self) -> None:
-        if self.news:
-            self.news.unpark_all()
+        self.connection = Connection(stream, self.intake, self.news.wake, self._note_trouble)
 
     def start_new_session(self) -> None:
         """Drop the connection on purpose. Nothing from before counts, not even a cut write."""
@@ -64,14 +60,14 @@ class Link:
         if not self.connection.is_closed:
             self._wants_new_session = True
             self.connection.close(trio.BrokenResourceError("the connection was dropped to resync"))
-        self.tell()
+        self.news.wake()
 
     def forgive(self, *, unfinished_too: bool = True) -> None:
         """Take it that the debts will never be paid."""
         self.ledger.strike_out(None)
         if unfinished_too:
             self.intake.restart()  # Half a lost reply would spoil the next one.
-        self.tell()
+        self.news.wake()
 
     @enable_ki_protection
     async def run(self) -> None:
@@ -84,7 +80,7 @@ class Link:
                 if self.connection.has_spoken or trio.current_time() > opened_at + MAX_BACKOFF:
                     backoff = FIRST_BACKOFF
                 while self.connection.is_cut:
-                    await self.news.park()
+                    await self.news.wait()
                 backoff = await self._reconnect(backoff)
 
     async def close(self) -> None:
@@ -109,7 +105,7 @@ class Link:
                 self.outage = f"connecting again failed with {describe(error)}"
                 logger.info("%s", self.outage)
         self.reconnected.wake()
-        self.tell()
+        self.news.wake()
         return backoff
 
     def _note_trouble(self, connection: Connection) -> None:

@@ -94,7 +94,7 @@ class Recovery:
             if link.connection.is_cut:
                 raise OutOfStep(CUT)
             if link.connection.trouble is not None:
-                await link.news.park()
+                await link.news.wait()
             else:
                 await self.resync._work_on_debt(link)
 

@@ -54,7 +54,7 @@ class AwaitReply(Resync):
                 f"waiting cannot clear it. Give x.send() an is_last. {_OTHER_CHOICES}"
             )
         with trio.move_on_at(self._give_up_at(link)[0]) as patience:
-            await link.news.park()
+            await link.news.wait()
         if patience.cancelled_caught:
             await let_others_catch_up()  # A reply that came in time may not be read yet.
             when, may_be_the_reply = self._give_up_at(link)
@@ -88,7 +88,7 @@ class Marker(Resync):
         link.ledger.owed[:] = [marker := _MarkerReply(None, is_marker, always)]
         await connection.write(Write(data, link.watchdog))
         while marker in link.ledger.owed and connection.trouble is None:
-            await link.news.park()
+            await link.news.wait()
 
     def _explain(self) -> str:
         return "the marker was not answered: check the probe, or raise recover_timeout"
