@@ -62,7 +62,7 @@ async def main(page=None):
         connect = partial(trio.open_tcp_stream, HOST, port)
         # Modbus TCP replies carry ids, so resync=Tagged() would even spare the wait.
         async with open_device(
-            connect, MBAP, watchdog=0.3, delay_before_next=0.03, name="PLC"
+            connect, MBAP, watchdog=0.3, delay_before_next=0.04, name="PLC"
         ) as device:
             plc = Modbus(device)
             with Timeline().record(device.processor) as timeline:

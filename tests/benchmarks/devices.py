@@ -1,4 +1,4 @@
-"""Modbus TCP reads from pymodbus's server. It is a child process, so only the client's CPU counts."""
+"""Modbus TCP reads from pymodbus's server. It is a child, so only the client's CPU counts."""
 
 import struct
 import sys

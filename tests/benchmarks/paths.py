@@ -1,4 +1,4 @@
-"""Every public path, at its usual size and at ten times that. Nothing may grow faster than the job."""
+"""Every public path, at its usual size and at ten times that."""
 
 import subprocess
 import sys
@@ -204,9 +204,9 @@ PATHS = {
 
 
 def import_milliseconds(module):
-    program = f"import time, trio; t = time.process_time(); import {module}; print(time.process_time() - t)"
+    program = f"import trio, timeit; print(timeit.timeit('import {module}', number=1))"
     return 1000 * min(
-        float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(5)
+        float(subprocess.check_output([sys.executable, "-E", "-c", program])) for _ in range(5)
     )
 
 

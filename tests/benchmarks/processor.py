@@ -12,6 +12,8 @@ import trio
 
 from tests.benchmarks.harness import compare, noop, on_asyncio
 from trio_commands import open_processor
+from trio_commands._processor.publisher import Publisher
+from trio_commands._processor.state import PENDING
 from trio_commands.tracing import Timeline
 
 SIZE = 20_000
@@ -104,10 +106,16 @@ async def recorded(stopwatch, size):
             await last.wait()
 
 
-def cut_out_the_seam(processor):
-    """The same processor, had it no listeners or observers to look for."""
-    publisher = processor._turn.publisher
-    publisher.__class__ = Deaf
+class Deaf(Publisher):
+    """What the processor would be, had it no listeners or observers to look for."""
+
+    def publish(self, job, state, admission=None):
+        if state is not PENDING:
+            self._move(job, state)
+
+
+def deafen(processor):
+    processor._turn.publisher = Deaf()
 
 
 async def pending_bytes():
@@ -129,4 +137,9 @@ def main():
             "Trio's floor: no queue at all": partial(floor, each),
         }
         compare(title, SIZE, ours, peers)
+    peers = {
+        "with the event seam cut out": partial(burst, prepare=deafen),
+        "with a Timeline": recorded,
+    }
+    compare("Burst with no observer", SIZE, burst, peers)
     print(f"\nA pending command: {trio.run(pending_bytes):.0f} bytes")

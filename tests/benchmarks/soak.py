@@ -1,4 +1,4 @@
-"""Long runs in virtual time, and over real sockets. Memory, tasks and descriptors must stay flat."""
+"""Long runs, virtual and on real sockets. Memory, tasks and descriptors must stay flat."""
 
 import gc
 import logging

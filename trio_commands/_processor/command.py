@@ -17,7 +17,7 @@ from trio_commands._common.callables import (
     is_awaitable,
     name_of,
 )
-from trio_commands._common.errors import CommandAborted, CommandCancelled
+from trio_commands._common.errors import CommandAborted
 from trio_commands._common.events import EventKind, Progress
 from trio_commands._common.home import current_home
 from trio_commands._common.quantities import check_duration
@@ -130,7 +130,7 @@ class Command(Generic[T]):
             return None
         if job.state is FINISHED:
             return outcome.Value(job.result)
-        return outcome.Error(job.result.error)
+        return outcome.Error(job.error)
 
     def unwrap(self) -> T:
         """Return its value or raise its error, as often as you like."""
@@ -174,14 +174,15 @@ class Command(Generic[T]):
 
     def cancel(self) -> None:
         """End it as CANCELLED, unless another signal came first. Works from any thread."""
-        error = CommandCancelled(f"command {self._label()} was cancelled", self)
-        _send_signal(self._job, CANCELLED, Failure(error, None))
+        _send_signal(self._job, CANCELLED, "was cancelled")
 
     def abort(self, error: Exception | None = None) -> None:
         """End it as ABORTED, unless another signal came first. Works from any thread."""
         if not isinstance(error, Exception):
             reason = "" if error is None else f": {error!r}"
-            error = CommandAborted(f"command {self._label()} was aborted{reason}", self)
+            error = CommandAborted(
+                f"command {self._job.options.name or self.name!r} was aborted{reason}", self
+            )
         _send_signal(self._job, ABORTED, Failure(error, error.__traceback__))
 
     def reset_watchdog(self, seconds: float | None = None) -> None:
@@ -196,9 +197,6 @@ class Command(Generic[T]):
         if (job := self._job).state is RUNNING:
             progress = Progress(done, total)
             job.turn.home.call(job.turn.publisher.report, job, EventKind.PROGRESS, progress)
-
-    def _label(self) -> str:
-        return repr(self._job.options.name or self.name)
 
     def _default_name(self) -> str:
         return type(self).__name__
@@ -308,7 +306,7 @@ def current_command() -> Command[Any] | None:
 
 
 @enable_ki_protection
-def _send_signal(job: Job, verdict: State, failure: Failure) -> None:
+def _send_signal(job: Job, verdict: State, failure: Failure | str) -> None:
     with submitting:
         turn = job.turn
         if job.verdict is not None:

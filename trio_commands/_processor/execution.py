@@ -61,7 +61,7 @@ def announce_start(job: Job) -> None:
 def note_error(job: Job, error: BaseException) -> bool:
     """True if the error is a failure, and is now the job's. Anything else must go on."""
     if not isinstance(error, Exception):
-        job.decide(CANCELLED, job.cancellation("was cancelled with the task that ran it"))
+        job.decide(CANCELLED, "was cancelled with the task that ran it")
         return False
     if not job.decide(ABORTED, Failure(error, error.__traceback__)):
         job.late_outcome = outcome.Error(error)
@@ -103,7 +103,7 @@ async def _run_hook(job: Job, hook: Callable[[], object]) -> None:
         trouble = ABORTED, Failure(error, error.__traceback__)
     except BaseException:
         if job.verdict is FINISHED:
-            job.verdict, job.result = CANCELLED, job.cancellation("was interrupted")
+            job.verdict, job.result = CANCELLED, "was interrupted"
         raise
     if trouble is None:
         return

@@ -119,7 +119,7 @@ class Inbox:
         if job.verdict is FINISHED:
             future.set_result(job.result)
         else:
-            future.set_exception(job.result.error)
+            future.set_exception(job.error)
 
 
 def claim_future(job: Job) -> bool:

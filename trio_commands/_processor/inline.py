@@ -119,7 +119,7 @@ class Exclusive:
         if job.verdict is None:
             execution.note_timeout(job)
         execution.end(job, self._tokens, is_raised)
-        if is_raised and not (job.verdict is ABORTED and job.result.error is error):
+        if is_raised and not (job.verdict is ABORTED and job.error is error):
             job.unwrap()
         elif escaping is not error and escaping is not None:
             raise escaping

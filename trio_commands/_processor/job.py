@@ -69,7 +69,7 @@ class Job:
         "wakeup",
     )
     behind: Any
-    result: Any  # Set with the verdict: the value, or a Failure.
+    result: Any  # Set with the verdict: the value, a Failure, or how it was cancelled.
 
     def __init__(
         self, command: Command[Any], options: Options, turn: Turn | None, context: Context | None
@@ -99,6 +99,13 @@ class Job:
     @property
     def name(self) -> str:
         return self.options.name or str(self.command.name)
+
+    @property
+    def error(self) -> BaseException:
+        if isinstance(self.result, str):  # Made late, since few ever ask a cancelled command why.
+            error = CommandCancelled(f"command {self.name!r} {self.result}", self.command)
+            self.result = Failure(error, None)
+        return self.result.error  # type: ignore[no-any-return]
 
     def listen(self, listener: Listener) -> Callable[[], None]:
         if self.listeners is None:
@@ -155,14 +162,11 @@ class Job:
         return True
 
     def cancel(self, how: str = "was cancelled") -> bool:
-        return self.verdict is None and self.signal(CANCELLED, self.cancellation(how))
+        return self.signal(CANCELLED, how)
 
     def expire(self) -> None:
         if self.verdict is None:
             self.signal(WATCHDOG, self.timeout())
-
-    def cancellation(self, how: str) -> Failure:
-        return Failure(CommandCancelled(f"command {self.name!r} {how}", self.command), None)
 
     def timeout(self) -> Failure:
         options = self.options
@@ -177,13 +181,12 @@ class Job:
     def unwrap(self) -> Any:
         if self.verdict is FINISHED:
             return self.result
-        reraise(self.result.error.with_traceback(self.result.traceback))
+        reraise(self.error.with_traceback(self.result.traceback))
 
     def log_failure(self) -> None:
         """Log an abort or a timeout that will not be raised to anyone."""
         if self.verdict is ABORTED or self.verdict is WATCHDOG:
-            error = self.result.error
-            logger.error("command %r ended %s", self.name, self.verdict.name, exc_info=error)
+            logger.error("command %r ended %s", self.name, self.verdict.name, exc_info=self.error)
 
 
 def subscribe(subscribers: dict[object, Any], fn: object) -> Callable[[], None]:

@@ -285,7 +285,7 @@ class CommandProcessor:
             if job.verdict is None:
                 unclaim(job)
             raise
-        if job.verdict is CANCELLED and isinstance(job.result.error, trio.ClosedResourceError):
+        if job.verdict is CANCELLED and isinstance(job.error, trio.ClosedResourceError):
             job.unwrap()
 
 

@@ -99,7 +99,7 @@ def call_listener(listener: Callable[[Any], object], command: object) -> None:
 def _detail(job: Job, state: State, admission: Admission | None) -> object:
     if state is PENDING:
         return admission or Admission()
-    return None if state is RUNNING or state is FINISHED else job.result.error
+    return None if state is RUNNING or state is FINISHED else job.error
 
 
 def _event(job: Job, kind: EventKind, detail: Any) -> Event:

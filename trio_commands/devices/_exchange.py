@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from math import inf
 from typing import Any
 
@@ -14,7 +15,7 @@ from trio_commands._common.callables import check_plain
 from trio_commands._common.errors import describe, reraise
 from trio_commands.devices._connection import Connection, Write
 from trio_commands.devices._framing import check_bytes
-from trio_commands.devices._intake import log_stray, logger
+from trio_commands.devices._intake import log_stray, log_unwanted, logger
 from trio_commands.devices._ledger import FrameTest, Reply
 from trio_commands.devices._link import Link
 from trio_commands.devices._recovery import Recovery
@@ -157,11 +158,11 @@ class Exchange:
         if last.is_last is None and last.count > len(last.frames):
             self._discard_replies()  # The ledger keeps it until the new write really begins.
 
-    def _discard_replies(self) -> None:
+    def _discard_replies(self, log: Callable[[bytes], None] = log_stray) -> None:
         while self._replies:
             reply = self._replies.popleft()
             for frame in reply.frames:
-                log_stray(frame)
+                log(frame)
             if reply.error is not None:
                 logger.error("a test of a frame raised", exc_info=reply.error)
 
@@ -178,7 +179,7 @@ class Exchange:
             if is_cut_short and write is not None:
                 self._link.ledger.abandon(self)
             self._link.ledger.strike_out(self)
-        self._discard_replies()
+        self._discard_replies(log_unwanted if is_cut_short else log_stray)
 
 
 @enable_ki_protection

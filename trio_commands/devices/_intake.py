@@ -101,7 +101,11 @@ class Intake:
         elif reply is None:
             log_stray(frame)
         elif reply.owner is None:
-            logger.info("discarded %s, which was owed to an earlier request", preview(frame))
+            log_unwanted(frame)
+
+
+def log_unwanted(frame: bytes) -> None:
+    logger.info("discarded %s, whose request was cut short", preview(frame))
 
 
 def log_stray(frame: bytes) -> None:

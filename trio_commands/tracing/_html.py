@@ -7,15 +7,15 @@ from importlib.resources import files
 
 from trio_commands.tracing._spans import Span
 
-MAX_ROWS = {"waiting": 10, "running": 64}  # Past this, spans share the last row.
+MAX_ROWS = {"running": 64, "settling": 1, "waiting": 10}  # Past this, spans share the last row.
 
 
 def to_html(spans: list[Span]) -> str:
     lanes: dict[str, dict[str, list[list[Span]]]] = {}
     row_of: dict[Span | None, int] = {}
     for span in spans:
-        group = "waiting" if span.phase == "waiting" else "running"
-        rows = lanes.setdefault(span.lane, {"running": [], "waiting": []})[group]
+        group = span.phase if span.phase in MAX_ROWS else "running"
+        rows = lanes.setdefault(span.lane, {group: [] for group in MAX_ROWS})[group]
         is_nested = group == "running" and span.parent and span.parent.lane == span.lane
         first = row_of.get(span.parent, -1) + 1 if is_nested else 0
         row_of[span] = _place(span, rows, first, last=MAX_ROWS[group] - 1)

@@ -1,0 +1,96 @@
+"""The package as users get it: installed, typed, layered, and light to import."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT, python
+
+PACKAGE = ROOT / "trio_commands"
+MAY_IMPORT = {
+    "_common": {"_common"},
+    "_processor": {"_common", "_processor"},
+    "chains": {"_common", "", "chains"},
+    "devices": {"_common", "", "devices"},
+    "testing": {"_common", "", "devices", "testing"},
+    "tracing": {"_common", "", "chains", "tracing"},
+}
+WITHOUT_EXTRAS = """
+import sys
+sys.modules.update(dict.fromkeys(["hypothesis", "pytest_trio", "opentelemetry", "trio_serial"]))
+"""
+RUN_A_COMMAND = """
+import pathlib, trio, trio_commands, trio_commands.chains, trio_commands.devices
+from trio_commands.tracing import Timeline
+
+async def main():
+    async with trio_commands.open_processor(watchdog=60) as processor:
+        print(await processor.run(trio.to_thread.run_sync, abs, -42))
+
+trio.run(main)
+assert "<canvas" in Timeline().to_html()
+print(pathlib.Path(trio_commands.__file__).with_name("py.typed").resolve(strict=True))
+"""
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_point_only_downwards(layer):
+    imported = {
+        node.module
+        for path in (PACKAGE / layer).glob("*.py")
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("trio_commands")
+    }
+    assert {f"{module}.".split(".")[1] for module in imported} <= MAY_IMPORT[layer]
+
+
+def test_types_carry_through_for_users(tmp_path):
+    result = python("-m", "mypy", f"--cache-dir={tmp_path}", "tests/typed_usage.py", cwd=ROOT)
+    assert result.returncode == 0, result.stdout
+
+
+needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=needs_git)])
+def test_it_installs_and_runs_outside_the_checkout_with_no_extras(source, tmp_path):
+    def run(*command):
+        subprocess.run(command, check=True, cwd=project, capture_output=True)
+
+    project, site = tmp_path / "project", tmp_path / "site"
+    shutil.copytree(PACKAGE, project / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--no-isolation")
+        [requirement] = project.glob("dist/*.whl")
+    else:
+        run("git", "init")
+        run("git", "add", ".")
+        run(
+            "git",
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.com",
+            "commit",
+            "-m",
+            "test",
+        )
+        requirement = f"git+{project.as_uri()}"
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, requirement)
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    result = python("-c", WITHOUT_EXTRAS + RUN_A_COMMAND, cwd=tmp_path, env=environment)
+    assert result.stdout.split() == ["42", str(site / "trio_commands/py.typed")], result.stderr
+
+
+def test_the_plugin_does_not_break_a_pytest_without_the_extras(tmp_path):
+    (tmp_path / "test_other.py").write_text("def test_other(): pass")
+    program = WITHOUT_EXTRAS + "import pytest; pytest.main(['-p', 'trio_commands._pytest_plugin'])"
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    assert "1 passed" in python("-c", program, cwd=tmp_path, env=environment).stdout
