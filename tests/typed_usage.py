@@ -33,7 +33,7 @@ async def use(processor: CommandProcessor, thread: ProcessorThread, device: Devi
     assert_type(await CommandPool(Read, 1).acquire(), Read)
     assert_type(await device.request(b"", watchdog=1), bytes)
     await processor.run(show, "1")  # type: ignore[arg-type]
-    await processor.run(show)  # type: ignore[call-arg]
+    await processor.run(show)  # type: ignore[arg-type, call-arg]
     await processor.run(show, 1, timeout=1)  # type: ignore[call-overload]
     await device.request("text")  # type: ignore[arg-type]
 
