@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Generator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import pytest
 
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from trio_commands import CommandProcessor
     from trio_commands.tracing import Timeline
 
-_TIMELINE: pytest.StashKey[Timeline] = pytest.StashKey()
+_timelines: WeakKeyDictionary[object, Timeline] = WeakKeyDictionary()
 
 
 @pytest.fixture
@@ -34,16 +35,13 @@ async def command_timeline(
     """A timeline of `command_processor` and of the test's chains, shown if the test fails."""
     from trio_commands.tracing import Timeline
 
-    timeline = request.node.stash[_TIMELINE] = Timeline()
+    timeline = _timelines[request.node] = Timeline()
     with timeline.record(command_processor):
         yield timeline
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(
-    item: pytest.Item,
-) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    report = yield
-    if report.failed and _TIMELINE in item.stash:
-        report.sections.append(("command timeline", str(item.stash[_TIMELINE])))
-    return report
+@pytest.hookimpl(hookwrapper=True)  # The old style, which every pytest knows.
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    report = (yield).get_result()
+    if report.failed and item in _timelines:
+        report.sections.append(("command timeline", str(_timelines[item])))

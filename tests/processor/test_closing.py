@@ -1,3 +1,4 @@
+import sys
 from functools import partial
 
 import pytest
@@ -5,7 +6,7 @@ import trio
 from trio.lowlevel import currently_ki_protected
 from trio.testing import wait_all_tasks_blocked
 
-from tests.helpers import fail, noop, stubborn
+from tests.helpers import fail, logged_errors, noop, stubborn
 from trio_commands import (
     Command,
     CommandCancelled,
@@ -120,7 +121,7 @@ async def test_ctrl_c_in_an_enqueued_command_cancels_the_body_and_leaves_bare(lo
     Interrupted = type(
         "Interrupted",
         (Command,),
-        {"on_execute": staticmethod(noop), where: partial(fail, kind(), 1)},
+        {"on_execute": staticmethod(noop), where: staticmethod(partial(fail, kind(), 1))},
     )
     with pytest.raises(kind):
         async with open_queue() as processor:
@@ -177,3 +178,50 @@ async def test_use_after_close():
             await submit(noop)
     with pytest.raises(trio.ClosedResourceError):
         await processor.exclusive(watchdog=1).__aenter__()
+
+
+async def raise_in_cleanup(error):
+    try:
+        await trio.sleep_forever()
+    finally:
+        raise error
+
+
+@pytest.mark.parametrize("where", ["command", "recover"])
+async def test_an_error_in_a_group_with_the_closes_cancellation_is_logged(where, caplog):
+    async def work():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(raise_in_cleanup, KeyError())
+            await trio.sleep_forever()
+
+    with pytest.raises(OSError):
+        async with open_queue(recover=work) as processor:
+            if where == "recover":
+                processor.require_recovery()
+            processor.enqueue_nowait(work)
+            await fail(OSError(), after=1)
+    [group] = logged_errors(caplog)
+    assert [type(error) for error in group.exceptions] == [KeyError]
+
+
+async def test_ctrl_c_during_the_close_wins_and_keeps_the_bodys_error():
+    with pytest.raises(KeyboardInterrupt) as caught:
+        async with open_queue() as processor:
+            processor.enqueue_nowait(raise_in_cleanup, KeyboardInterrupt())
+            await fail(error := OSError(), after=1)
+    assert caught.value.__context__ is error
+
+
+async def test_contextlib_is_protected_from_ctrl_c():
+    def look(frame, event, _):
+        if event == "call" and frame.f_code.co_name in ("__aenter__", "__aexit__"):
+            protected.append(currently_ki_protected())
+
+    protected = []
+    sys.setprofile(look)
+    try:
+        async with open_queue():
+            pass
+    finally:
+        sys.setprofile(None)
+    assert protected and all(protected)

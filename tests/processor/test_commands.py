@@ -1,6 +1,8 @@
 """The kinds of work, their endings, and their hooks."""
 
+import asyncio
 import contextvars
+import copy
 import gc
 import math
 import pickle
@@ -412,3 +414,43 @@ async def test_a_finished_command_is_freed_without_the_collector(processor):
         assert reference() is None
     finally:
         gc.enable()
+
+
+@dataclass
+class SetVolts(Command):
+    volts: int
+
+    async def on_execute(self):
+        return self.volts
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))]
+)
+async def test_a_copy_is_a_command_of_its_own(processor, clone):
+    await processor.run(original := SetVolts(240))
+    other = clone(original)
+    other.volts = 5
+    assert await processor.run(other) == 5
+
+
+async def test_awaiting_asyncio_fails_an_enqueued_command_and_nothing_else(processor, caplog):
+    assert await processor.enqueue_nowait(asyncio.sleep, 0).wait() is State.ABORTED
+    assert "asyncio" in caplog.text
+
+
+async def test_a_finished_value_survives_a_cancelled_nursery_in_on_execute(processor):
+    async def start(command):
+        command.finish(7)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(trio.sleep_forever)
+
+    with trio.move_on_after(1):
+        value = await processor.run(LambdaCommand(start))
+    assert value == 7
+
+
+async def test_on_cancel_is_skipped_if_on_execute_never_ran(processor, log):
+    command = processor.enqueue_nowait(Hooked(log))
+    command.add_listener(Command.cancel)
+    assert (await command.wait(), log) == (State.CANCELLED, [])

@@ -157,7 +157,7 @@ async def test_start_within_counts_from_the_call_in_line_or_waiting_for_room(cap
     assert len(logged_errors(caplog)) == 2
 
 
-async def test_start_within_zero_means_now_or_never(caplog):
+async def test_start_within_zero_starts_only_on_a_free_processor(caplog):
     async with open_queue() as processor:
         now = processor.enqueue_nowait(trio.sleep, 1, start_within=0)
         never = processor.enqueue_nowait(noop, start_within=0)
@@ -257,3 +257,19 @@ async def test_priorities_keys_and_timers_leave_nothing_behind():
         turn = processor._turn
         assert len(turn.line._lanes) < 20 and len(turn.timekeeper._pending) < 200
         assert not turn.queue._by_key
+
+
+async def test_a_submitter_cancelled_in_the_tick_that_admits_it_has_submitted(log):
+    async def submit():
+        with scope:
+            log((await processor.enqueue(log.work, "ran")).name)
+
+    async with open_queue(max_pending=1) as processor, trio.open_nursery() as nursery:
+        processor.pause()
+        processor.enqueue_nowait(noop)
+        scope = trio.CancelScope()
+        await start(nursery, submit)
+        scope.cancel()
+        processor.cancel_pending()
+        processor.resume()
+    assert sorted(log.names) == ["ran", "work"]

@@ -170,12 +170,14 @@ class ProcessorMachine(TrioStateMachine):
         getattr(self.commands[-back:][0], signal)()
 
     @precondition(lambda self: self.scopes)
-    @rule(back=st.integers(1, 4), after=seconds, ticks=st.integers(0, 3))
-    async def cancel_a_caller(self, back, after, ticks):
+    @rule(back=st.integers(1, 4), after=seconds, ticks=st.integers(0, 3), makes_room=st.booleans())
+    async def cancel_a_caller(self, back, after, ticks, makes_room):
         await trio.sleep(after)
         for _ in range(ticks):
             await trio.lowlevel.checkpoint()
         self.scopes[-back:][0].cancel()
+        if makes_room:
+            self.processor.cancel_pending()
 
     @rule(
         control=st.sampled_from(

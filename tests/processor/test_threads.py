@@ -118,12 +118,12 @@ async def test_waiting_from_a_commands_thread_is_refused():
             processor.enqueue_from_thread(noop).exception()
 
 
-@pytest.mark.parametrize("by", ["cancel", "watchdog", "caller"])
+@pytest.mark.parametrize("by", ["cancel", "abort", "watchdog", "caller"])
 async def test_a_thread_can_poll_cancel_requested(by):
     def poll():
         command = current_command()
-        if by == "cancel":
-            command.cancel()
+        if by in ("cancel", "abort"):
+            getattr(command, by)()
         while not command.cancel_requested:
             threading.Event().wait(0.001)
         seen.append(trio.from_thread.run_sync(lambda: command.cancel_requested))
@@ -291,3 +291,37 @@ async def test_eight_threads_at_once(caplog):
     stats = processor.statistics()
     assert stats.finished + stats.cancelled + stats.aborted + stats.watchdog == len(futures)
     assert min(stats.finished, stats.cancelled, stats.aborted, stats.watchdog) > 0
+
+
+async def test_start_within_counts_from_the_threads_call(clock, caplog):
+    async with open_queue() as processor:
+        future = on_a_new_thread(partial(processor.enqueue_from_thread, noop, start_within=1))
+        clock.jump(1)
+    assert isinstance(future.exception(), CommandTimeoutError)
+
+
+async def test_waiting_from_a_recoverys_thread_is_refused():
+    def blocking():
+        with pytest.raises(RuntimeError, match="deadlock"):
+            processor.enqueue_from_thread(noop).result(timeout=5)
+
+    async with open_queue(recover=partial(in_thread, blocking)) as processor:
+        processor.require_recovery()
+        await processor.run(noop)
+
+
+async def test_ctrl_c_in_a_submitting_thread_does_not_lose_later_calls(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    async with open_queue() as processor:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(trio.lowlevel.TrioToken, "run_sync_soon", interrupt)
+            on_a_new_thread(processor.enqueue_from_thread, noop)
+        await until(on_a_new_thread(processor.enqueue_from_thread, noop).done)
+
+
+async def test_no_step_starts_once_a_threads_interrupt_has_returned(log):
+    with pytest.raises(ChainInterrupted):
+        await CommandExecutor(lambda ctx: on_a_new_thread(ctx.interrupt), log).run()
+    assert log == []

@@ -11,16 +11,20 @@ from typing import Any
 from trio.lowlevel import disable_ki_protection
 
 
-def name_of(fn: object) -> str:
+def without_partials(fn: Any) -> Any:
     while isinstance(fn, partial):
         fn = fn.func
+    return fn
+
+
+def name_of(fn: object) -> str:
+    fn = without_partials(fn)
     return str(getattr(fn, "__name__", type(fn).__name__))
 
 
 def is_async(fn: object) -> bool:
     """Whether `fn` is declared async, looking through partials and `__call__`."""
-    while isinstance(fn, partial):
-        fn = fn.func
+    fn = without_partials(fn)
     if type(fn) is FunctionType:  # The usual case, at a tenth of the cost.
         return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)

@@ -87,7 +87,11 @@ class observe:
         self._observer = observer
 
     def __enter__(self) -> None:
-        self._token = chain_observers.set((*chain_observers.get(), self._observer))
+        chain_observers.set((*chain_observers.get(), self._observer))
 
     def __exit__(self, *_: object) -> None:
-        chain_observers.reset(self._token)
+        # Not a token's reset, which would also undo the observers that were added since.
+        observers = list(chain_observers.get())
+        if self._observer in observers:
+            observers.remove(self._observer)
+            chain_observers.set(tuple(observers))

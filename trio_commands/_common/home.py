@@ -44,12 +44,15 @@ class Home:
             return
         self.mail.append((fn, args))
         if not self._flush_is_due:  # Waking Trio is a system call, so one serves a whole burst.
-            self._flush_is_due = True
             try:
+                self._flush_is_due = True
                 self._token.run_sync_soon(self.flush)
             except trio.RunFinishedError:
                 self.mail.clear()
                 self._flush_is_due = False
+            except BaseException:  # Ctrl-C, from which Trio cannot protect another thread.
+                self._flush_is_due = False
+                raise
 
     def flush(self) -> None:
         """Make the calls that other threads have asked for so far."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 import outcome
 import trio
@@ -17,7 +17,7 @@ from trio_commands._common.callables import (
     is_awaitable,
     name_of,
 )
-from trio_commands._common.errors import CommandAborted
+from trio_commands._common.errors import CommandAborted, is_cancellation
 from trio_commands._common.events import EventKind, Progress
 from trio_commands._common.home import current_home
 from trio_commands._common.quantities import check_duration
@@ -76,6 +76,11 @@ class Command(Generic[T]):
         if isinstance(name := vars(cls).get("name"), str):
             cls.name = _Name(name)  # type: ignore[assignment]
 
+    def __getstate__(self) -> object:
+        """A copy is a new command. Sharing the job would make it run the original."""
+        attributes, slots = cast(Any, super().__getstate__())
+        return attributes, {name: value for name, value in slots.items() if name != "_job"}
+
     def __repr__(self) -> str:
         job = self._job
         doing = job.state.name
@@ -111,8 +116,10 @@ class Command(Generic[T]):
 
     @property
     def cancel_requested(self) -> bool:
-        """True once it is cancelled or timed out. For threads and callbacks to poll."""
+        """True once cancelled or timed out, and while an abort waits for the body. For polling."""
         job = self._job
+        if job.verdict is ABORTED:
+            return job.state is RUNNING
         if job.verdict is not None:
             return job.verdict is CANCELLED or job.verdict is WATCHDOG
         return job.is_overdue() or (running_job.get() is job and _is_cancelled_from_outside())
@@ -236,9 +243,9 @@ class CallbackCommand(Command[T]):
             await call_user(self.on_execute)
             while job.verdict is None:
                 await job.wakeup.wait()
-        except trio.Cancelled:
-            if job.verdict is not FINISHED:  # Else keep the value: Trio will cancel again.
-                raise
+        except BaseException as error:
+            if not (job.verdict is FINISHED and is_cancellation(error)):
+                raise  # Else keep the value: Trio will cancel again.
         return NO_RESULT
 
     def _hook_after(self, verdict: State | None) -> Callable[[], object] | None:

@@ -22,13 +22,13 @@ Tokens = tuple[Token[Job | None], Token[int | None] | None]
 @enable_ki_protection
 async def execute(job: Job, task: Task) -> None:
     """Run a job that has left the line. Only cancellation and the like escape, never a failure."""
-    command, is_raised = job.command, False
+    command, has_begun, is_raised = job.command, False, False
     tokens = take_turn(job, task)
     try:
         try:
             with job.arm():
                 announce_start(job)
-                if job.verdict is None:
+                if has_begun := job.verdict is None:  # A listener may have ended it.
                     value = await command._perform()
                     if value is not NO_RESULT and not job.decide(FINISHED, value):
                         job.late_outcome = outcome.Value(value)
@@ -38,7 +38,8 @@ async def execute(job: Job, task: Task) -> None:
         finally:
             if job.verdict is None:
                 note_timeout(job)
-            if type(command) is not FunctionCommand and (hook := command._hook_after(job.verdict)):
+            may_have_hook = has_begun and type(command) is not FunctionCommand
+            if may_have_hook and (hook := command._hook_after(job.verdict)):
                 await _run_hook(job, hook)
         is_raised = job.context is None
     finally:

@@ -6,12 +6,14 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextvars import copy_context
+from math import inf
 from typing import Any, TypeVar
 
 import trio
 
+from trio_commands._processor.gate import running_recovery
 from trio_commands._processor.job import Job, running_job
-from trio_commands._processor.state import CANCELLED, FINISHED, RUNNING
+from trio_commands._processor.state import CANCELLED, FINISHED
 from trio_commands._processor.submission import unclaim
 from trio_commands._processor.turn import Turn, deadlock_message
 
@@ -60,6 +62,8 @@ class Inbox:
     def send(self, job: Job) -> Future[Any]:
         turn = self._turn
         future: Future[Any] = CommandFuture(job)
+        if 0 < job.options.start_within < inf:  # It counts from the call, not from the receipt.
+            job.deadline = turn.home.now() + job.options.start_within
         with self._lock:
             try:
                 admitted = self._reserve(job)
@@ -132,9 +136,9 @@ def claim_future(job: Job) -> bool:
 
 
 def works_for(turn: Turn) -> bool:
-    """Whether this thread works for the command that holds the turn."""
-    job = running_job.get()
-    return job is not None and job.state is RUNNING and job.turn.publisher is turn.publisher
+    """Whether this thread works for the command or recovery that holds the turn."""
+    employers = running_job.get(), running_recovery.get()
+    return any(employers) and any(level.holder in employers for level in turn.levels())
 
 
 def _wait_or_cancel(admitted: threading.Event, future: Future[Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from math import inf
 
 import trio
@@ -20,6 +21,9 @@ class Recovery:
 
     def __init__(self) -> None:
         self.id = new_id()
+
+
+running_recovery: ContextVar[Recovery | None] = ContextVar("running_recovery", default=None)
 
 
 class Gate:
@@ -74,7 +78,7 @@ class Gate:
         self.needs_recovery = False  # Now, so that a request made during the recovery counts.
         self.recoveries += 1
         _report(turn, recovery, EventKind.RECOVERY_STARTED, None)
-        token = enclosing_id.set(recovery.id)
+        tokens = enclosing_id.set(recovery.id), running_recovery.set(recovery)
         ending = None
         try:
             await self._recover_in_time()
@@ -83,7 +87,8 @@ class Gate:
             ending = error
             raise
         finally:
-            enclosing_id.reset(token)
+            enclosing_id.reset(tokens[0])
+            running_recovery.reset(tokens[1])
             turn.release()
             _report(turn, recovery, EventKind.RECOVERY_ENDED, ending)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from math import inf
 from typing import TypedDict, Unpack
 
 import trio
-from trio.lowlevel import enable_ki_protection
 
+from trio_commands._common.blocks import protected_block
 from trio_commands._common.callables import check_callable
 from trio_commands._common.home import current_home
 from trio_commands._common.nurseries import BareNursery
@@ -62,7 +62,7 @@ def open_processor(
     def make_turn() -> Turn:
         return Turn(current_home(), defaults, Publisher(), gate, Timekeeper(), max_pending)
 
-    return _open(make_turn, name or "processor")  # type: ignore[return-value]
+    return _open(make_turn, name or "processor")
 
 
 def open_queue(
@@ -84,8 +84,7 @@ async def serve_processor(
         await trio.sleep_forever()
 
 
-@asynccontextmanager
-@enable_ki_protection
+@protected_block
 async def _open(make_turn: Callable[[], Turn], name: str) -> AsyncIterator[CommandProcessor]:
     await trio.lowlevel.checkpoint()
     turn = make_turn()

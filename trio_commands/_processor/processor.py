@@ -279,12 +279,14 @@ class CommandProcessor:
             turn.submit_to_lobby(job, admitted.wake)
             while job in turn.queue.visitors:
                 await admitted.wait()
-        except BaseException:
+        except BaseException as error:
             if job in turn.queue.visitors:
                 turn.queue.leave(job)
-            if job.verdict is None:
+            if job.ahead is None and job.verdict is None and job.started_at is None:
                 unclaim(job)
-            raise
+                raise
+            if not isinstance(error, trio.Cancelled):  # Admitted in the same tick: it counts.
+                raise
         if job.verdict is CANCELLED and isinstance(job.error, trio.ClosedResourceError):
             job.unwrap()
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from contextvars import Context
-from functools import partial
 from inspect import CO_COROUTINE
 from math import inf
 from typing import Any
 
-from trio_commands._common.callables import check_callable, is_async, name_of
+from trio_commands._common.callables import check_callable, is_async, name_of, without_partials
 from trio_commands._processor.command import (
     CallbackCommand,
     CheckedCommand,
@@ -66,10 +65,8 @@ def _check_function(work: Any) -> None:
     if isinstance(work, type) and issubclass(work, Command):
         raise TypeError(f"submit an instance, {work.__name__}(...), not the class itself")
     check_callable("work", work)
-    while isinstance(work, partial):
-        work = work.func
     # A lambda may well return a coroutine, and only calling it in its turn can tell.
-    if not (is_async(work) or is_async(inspect.unwrap(work)) or name_of(work) == "<lambda>"):
+    if not (_gives_a_coroutine(work) or name_of(work) == "<lambda>"):
         raise TypeError(not_async(work))
 
 
@@ -107,10 +104,13 @@ def _check_command(command: Command[Any], args: tuple[object, ...]) -> None:
         raise TypeError(f"a Command takes no arguments here: pass them to {kind.__name__}(...)")
     if kind.on_execute is Command.on_execute or kind.on_execute is CallbackCommand.on_execute:
         raise TypeError(f"{kind.__name__} has no work to do: define its on_execute(self)")
-    if not isinstance(command, CallbackCommand) and not (
-        is_async(kind.on_execute) or is_async(inspect.unwrap(kind.on_execute))
-    ):
+    if not isinstance(command, CallbackCommand) and not _gives_a_coroutine(kind.on_execute):
         raise TypeError(
             f"{kind.__name__}.on_execute is a plain function. Define it with `async def`; "
             "or, if it only starts the work, subclass CallbackCommand and call finish()"
         )
+
+
+def _gives_a_coroutine(fn: object) -> bool:
+    """Also true of a plain decorator's wrapper around an async function."""
+    return is_async(fn) or is_async(inspect.unwrap(without_partials(fn)))

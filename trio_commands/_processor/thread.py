@@ -89,9 +89,8 @@ class ProcessorThread(Executor):
             for future in inbox.unresolved.copy():
                 future.cancel()
         with self._lock:
-            if not self._is_shut_down:
-                self._is_shut_down = True
-                turn.home.call(self._entries.close)
+            self._is_shut_down = True
+            turn.home.call(self._entries.close)
         if wait:
             self._thread.join()
             if (crash := self._crash) is not None:

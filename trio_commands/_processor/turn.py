@@ -116,8 +116,8 @@ class Turn:
 
     def _start_timer(self, job: Job) -> None:
         seconds = job.options.start_within
-        if seconds != inf and (seconds or not self.is_free()):  # 0 means "now or never".
-            job.deadline = self.home.now() + seconds
+        if seconds != inf and (seconds or not self.is_free()):  # 0 means "only if free now".
+            job.deadline = min(job.deadline, self.home.now() + seconds)
             self.timekeeper.watch_pending(job)
 
     def _accept(self, job: Job) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Coroutine
 from contextvars import Context
 from math import inf
-from typing import Any, Self
+from typing import Any
 
 import trio
 from trio.lowlevel import Task, current_task, enable_ki_protection
@@ -13,10 +13,11 @@ from trio.lowlevel import Task, current_task, enable_ki_protection
 from trio_commands._common.yielding import Pace, let_others_catch_up
 from trio_commands._processor.execution import execute, is_too_late
 from trio_commands._processor.futures import claim_future
-from trio_commands._processor.job import Job
+from trio_commands._processor.job import Job, logger
 from trio_commands._processor.turn import Turn
 
 YIELD_INTERVAL = 0.001
+_DONE = object()
 
 
 class Worker:
@@ -40,14 +41,17 @@ class Worker:
             try:
                 with self._scope:
                     await self._serve()
-                self._turn.nudge()  # It was stopped, perhaps before it could.
             except Exception:
-                raise
+                if not self._stopped:
+                    raise
+                # It came in a group with our own cancellation, so no job took it for its failure.
+                logger.exception("a command or recovery raised while its processor closed")
             except BaseException as interruption:
                 # Ctrl-C in a command. The body gets to clean up, and needs us for that.
                 self.interruption = interruption
                 self._body.cancel()
                 await let_others_catch_up()  # So that its `cancel_all()` beats the next start.
+        self._turn.nudge()  # It may have been stopped before it could.
 
     async def _serve(self) -> None:
         turn, gate = self._turn, self._turn.gate
@@ -65,8 +69,8 @@ class Worker:
                 turn.queue.leave(job)
                 context, execution = job.context, execute(job, task)
                 # `next` with a default spares the cost of a StopIteration.
-                request = context.run(next, execution.__await__(), None)
-                if request is not None:
+                request = context.run(next, execution.__await__(), _DONE)
+                if request is not _DONE:
                     await _continue_in(context, _Started(execution, request), task)
                 if pace.is_due(1):
                     await trio.lowlevel.checkpoint()
@@ -99,9 +103,6 @@ class _Started:
         self.send = coroutine.send
 
     def __await__(self) -> Any:
-        return self
-
-    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> object:
