@@ -35,8 +35,8 @@ async def registration(modem):
 
 
 async def send_sms(modem, number, text):
-    if b"\x1a" in text or b"\x1b" in text:
-        raise ValueError("Ctrl-Z and Escape would end the message early")
+    if set(text) & set(b"\r\x1a\x1b"):
+        raise ValueError("CR would bring another prompt, and Ctrl-Z or Escape end the message")
     async with modem.exchange(prompt=b"> ", watchdog=60) as x:
         await x.send(b'AT+CMGS="%s"' % number, is_last=is_final)
         if (line := await x.receive()) != b"> ":

@@ -238,3 +238,43 @@ async def test_misuse(wire):
         with pytest.raises(TypeError, match="unknown option"):
             await device.send(b"a", timeout=1)
     assert wire.received == []
+
+
+async def test_a_pipeline_cut_short_owes_an_unknown_amount_if_a_request_had_no_is_last(device):
+    with suppress(OSError):
+        async with device.exchange() as x:
+            await x.send(b"a,OK")
+            await x.send(b"b,OK", is_last=lambda frame: frame == b"re OK")
+            raise OSError
+    with pytest.raises(RecoveryError, match="unknown amount"):
+        await device.request(b"c")
+
+
+async def test_a_pipelined_send_keeps_a_half_received_frame_of_an_unread_reply(device, wire):
+    wire.inject(Split(7, 0.5))
+    async with device.exchange() as x:
+        await x.send(b"a,b")
+        await wait_all_tasks_blocked()
+        await x.send(b"c")
+        assert [await x.receive() for _ in range(3)] == [b"re a", b"re b", b"re c"]
+
+
+async def test_an_error_from_is_last_is_raised_though_the_reply_then_ends(device):
+    def is_last(frame):
+        return {b"re a": False, b"re c": True}[frame]
+
+    with pytest.raises(KeyError):
+        await device.request_until(b"a,b,c", is_last)
+    with pytest.raises(KeyError):
+        async with device.exchange() as x:
+            await x.send(b"a,b,c", is_last=is_last)
+            await x.receive()
+
+
+async def test_two_tasks_cannot_receive_at_once(device):
+    async with device.exchange() as x, trio.open_nursery() as nursery:
+        nursery.start_soon(x.receive)
+        await wait_all_tasks_blocked()
+        with pytest.raises(trio.BusyResourceError):
+            await x.receive()
+        nursery.cancel_scope.cancel()

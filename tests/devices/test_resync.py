@@ -299,3 +299,84 @@ async def test_a_shielded_finally_can_still_use_the_device(wire):
                 with trio.CancelScope(shield=True):
                     reply = await device.request(b"heater off")
     assert reply == b"re heater off"
+
+
+async def test_the_tail_of_a_frame_torn_by_a_disconnect_answers_nothing(nursery):
+    async def gateway():
+        await line.say(b"+ev", at=0.5)
+        await line.peer.aclose()
+        await line.say(b"ent\n", at=2)
+
+    line = Scripted()
+    async with opened(line.connect, is_event=lambda frame: b"+" in frame) as device:
+        nursery.start_soon(gateway)
+        await trio.sleep(1.5)
+        with pytest.raises(RecoveryError, match="mid-frame"):
+            await device.request(b"a")
+
+
+async def test_a_framing_may_discard_bytes(nursery):
+    class SkipsBlankLines(Delimited):
+        def decoder(self):
+            decoder = super().decoder()
+            decoder.feed = lambda data, feed=decoder.feed: filter(bytes.strip, feed(data))
+            return decoder
+
+    line = Scripted()
+    async with open_device(line.connect, SkipsBlankLines(b"\n"), watchdog=1) as device:
+        await line.say(b" " * 1000, at=1)
+        await line.say(b"\n", at=2)
+        nursery.start_soon(line.say, b"whole\n", 3.5)
+        await trio.sleep(1)
+        assert await device.request(b"a") == b"whole"
+
+
+async def test_assume_in_sync_clears_noise(nursery):
+    line = Scripted()
+    async with opened(line.connect) as device:
+        await line.say(b"\0", at=1)
+        await wait_all_tasks_blocked()
+        device.assume_in_sync()
+        nursery.start_soon(line.say, b"whole\n", 1.5)
+        assert await device.request(b"a") == b"whole"
+
+
+async def test_reconnecting_to_resync_cuts_no_write(nursery):
+    async def send_now(payload, at):
+        await trio.sleep_until(at)
+        await device.send_now(payload)
+
+    line = Scripted()
+    line.byte_takes = 0.1
+    async with opened(line.connect, resync=Reconnect()) as device:
+        nursery.start_soon(send_now, b"one", 0.9)
+        nursery.start_soon(send_now, b"two", 1.1)
+        await times_out(device.request(b"a"))
+        await device.send(b"b")
+    assert line.written == [b"a\none\ntwo\n", b"b\n"]
+
+
+async def test_the_close_does_not_wait_for_a_resync_that_nobody_needs(wire, caplog):
+    wire.inject(Drop())
+    async with opened(wire.connect, recover_timeout=60) as device:
+        await times_out(device.request(b"a"))
+        with trio.move_on_after(1):
+            await device.request(b"b")
+    assert (trio.current_time(), caplog.records) == (2, [])
+
+
+async def test_an_on_connect_that_retries_under_reconnect_runs_again_in_the_new_session(wire):
+    async def on_connect(device):
+        with suppress(CommandTimeoutError):
+            await device.request(b"first")
+        await device.request(b"second")
+
+    wire.inject(Drop())
+    async with opened(wire.connect, resync=Reconnect(), on_connect=on_connect):
+        assert wire.received == [b"first", b"second"] * 2
+
+
+async def test_a_slow_on_connect_is_named(wire):
+    with pytest.raises(RecoveryError, match="on_connect has not ended"):
+        async with opened(wire.connect, on_connect=lambda d: d.request(b"!", watchdog=9)):
+            pass

@@ -1,5 +1,6 @@
 """`cancel_everywhere`, `check_invariants`, `FakeDevice` and the pytest plugin."""
 
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -155,7 +156,7 @@ async def test_a_fake_devices_own_error_reaches_the_reader():
         wire.inject(Drop)
     stream = await wire.connect()
     await stream.send_all(b"a\n")
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(trio.BrokenResourceError, match="ZeroDivisionError"):
         await stream.receive_some()
 
 
@@ -178,3 +179,20 @@ def test_the_fixtures(pytester):
     result = pytester.runpytest()
     result.assert_outcomes(passed=1, failed=1)
     result.stdout.fnmatch_lines(["*command timeline*", "*finished*ramp", "*finished*len"])
+
+
+@pytest.mark.parametrize("respond", [lambda _: "text", lambda _: pytest.fail("broken")])
+def test_a_broken_respond_fails_the_trial_though_the_driver_swallows_errors(respond):
+    async def scenario():
+        stream = await FakeDevice(respond, Delimited(b"\n")).connect()
+        with suppress(trio.BrokenResourceError):
+            await stream.send_all(b"a\n")
+            await stream.receive_some()
+
+    with pytest.raises((TypeError, pytest.fail.Exception)):
+        cancel_everywhere(scenario)
+
+
+def test_a_check_that_returns_false_fails():
+    with pytest.raises(AssertionError, match="returned False"):
+        cancel_everywhere(noop, check=lambda: False)

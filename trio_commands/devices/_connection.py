@@ -9,7 +9,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.errors import describe
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.wakeup import Broadcast, Wakeup
 from trio_commands.devices._framing import FramingError
 from trio_commands.devices._intake import Intake, logger
 from trio_commands.devices._ledger import Reply
@@ -55,6 +55,7 @@ class Connection:
         self._writes: deque[Write] = deque()
         self._writing: Write | None = None
         self._writer = Wakeup()
+        self._flushed = Broadcast()
         self._scope = trio.CancelScope()
 
     def start(self, write: Write) -> None:
@@ -88,11 +89,9 @@ class Connection:
             self.withdraw(write)
 
     async def flush(self) -> None:
-        """Wait until the writes so far have ended, one way or another."""
-        if self.trouble is None and (self._writes or self._writing):
-            self.start(last := Write(b"", 0))
-            while not last.is_done and self.trouble is None:
-                await last.wakeup.wait()
+        """Wait until nothing is being written."""
+        while self.trouble is None and (self._writes or self._writing):
+            await self._flushed.wait()
 
     def check(self) -> None:
         if isinstance(self.trouble, FramingError):
@@ -159,6 +158,7 @@ class Connection:
             elif self._writes:
                 self._begin(self._writes.popleft())
             else:
+                self._flushed.wake()
                 await self._writer.wait()
 
     def _begin(self, write: Write) -> None:
@@ -195,5 +195,6 @@ class Connection:
             if write is not None:
                 write.wakeup.wake()
         self._writes.clear()
+        self._flushed.wake()
         self._on_trouble(self)
         self._on_news()

@@ -110,7 +110,7 @@ class Device:
         self._home.require("device.assume_in_sync")
         if self._link.connection.is_cut:
             self._link.start_new_session()
-        elif self._link.ledger.has_debt:
+        elif self._link.ledger.has_debt or not self._link.ledger.owed:  # Not under a live request.
             self._link.forgive()
 
     def _ask(

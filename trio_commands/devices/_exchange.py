@@ -23,7 +23,7 @@ from trio_commands.devices._resync import Resync, Tagged
 
 
 class Exchange:
-    """What `async with device.exchange()` gives. It stays on the connection that it began on."""
+    """What `async with device.exchange()` gives. It stays on the connection of its first write."""
 
     command: Command[Any]
     _connection: Connection
@@ -43,7 +43,7 @@ class Exchange:
         self._prompt = prompt
         self._replies: deque[Reply] = deque()
         self._last_write: Write | None = None
-        self._is_closed = False
+        self._is_closed = self._is_receiving = self._is_guessing = False
 
     @enable_ki_protection
     async def send(
@@ -77,18 +77,24 @@ class Exchange:
         """The next frame of the replies, in the order of their requests."""
         self._check_open()
         await trio.lowlevel.checkpoint()
-        self._drop_finished()
-        if not self._replies:
-            await self._listen()
-        while True:
-            frame = await self._next_frame(self._replies[0])
-            if frame is not None:
-                return frame
-            self._drop_finished()
+        if self._is_receiving:
+            raise trio.BusyResourceError("another task is in this exchange's receive() already")
+        self._is_receiving = True
+        try:
+            while True:
+                if not self._replies:
+                    await self._listen()
+                if (frame := await self._next_frame(reply := self._replies[0])) is not None:
+                    return frame
+                if self._replies and self._replies[0] is reply:
+                    self._replies.popleft()
+        finally:
+            self._is_receiving = False
 
     def done(self) -> None:
         """Say that nothing more is owed, whatever ends the exchange."""
         self._link.ledger.strike_out(self)
+        self._is_guessing = False
         self._discard_replies()
 
     def _open(self) -> None:
@@ -105,22 +111,22 @@ class Exchange:
         self._link.intake.prompt = self._prompt
         self._last_write = write
         if reply is not None:
-            if self._replies:
-                self._drop_leftovers()
+            if self._replies and self._replies[-1].is_last is None:
+                self._end_open_reply(self._replies[-1])
             self._replies.append(reply)
         return write
 
     async def _next_frame(self, reply: Reply) -> bytes | None:
         """None once the reply is over."""
-        while not reply.frames:
-            if (error := reply.error) is not None:
-                reply.error = None
-                reraise(error)
+        while reply.error is None:
+            if reply.frames:
+                return reply.frames.popleft()
             if reply.is_over:
                 return None
             self._connection.check()
             await self._link.news.wait()
-        return reply.frames.popleft()
+        error, reply.error = reply.error, None
+        reraise(error)
 
     async def _clear_the_line(self) -> None:
         if any(reply.owner not in (self, None) for reply in self._link.ledger.owed):
@@ -137,6 +143,8 @@ class Exchange:
                 raise RecoveryError(message, self.command) from error
             finally:
                 self.command.reset_watchdog(self._watchdog)
+            if self._last_write is None:
+                self._connection = self._link.connection  # The resync may have opened another.
 
     async def _listen(self) -> None:
         """Expect frames that no request of ours has declared."""
@@ -148,15 +156,12 @@ class Exchange:
         self._link.intake.prompt = self._prompt
         self._link.intake.expect(reply, trio.current_time())
 
-    def _drop_finished(self) -> None:
-        while self._replies and self._replies[0].is_over and not self._replies[0].frames:
-            self._replies.popleft()
-
-    def _drop_leftovers(self) -> None:
-        """A new request ends an open-ended reply that was read from. Its rest answers nothing."""
-        last = self._replies[-1]
-        if last.is_last is None and last.count > len(last.frames):
+    def _end_open_reply(self, reply: Reply) -> None:
+        """A new request follows one with no `is_last`."""
+        if reply.was_read:  # So the user has had it all, and the rest answers nothing.
             self._discard_replies()  # The ledger keeps it until the new write really begins.
+        else:  # The ledger can only guess where it ends.
+            self._is_guessing = True
 
     def _discard_replies(self, log: Callable[[bytes], None] = log_stray) -> None:
         while self._replies:
@@ -179,6 +184,8 @@ class Exchange:
             if is_cut_short and write is not None:
                 self._link.ledger.abandon(self)
             self._link.ledger.strike_out(self)
+        if is_cut_short and self._is_guessing:
+            self._link.ledger.owe_unknown(trio.current_time())
         self._discard_replies(log_unwanted if is_cut_short else log_stray)
 
 

@@ -11,6 +11,7 @@ from trio_commands.devices._ledger import FrameTest, Ledger, Reply
 
 logger = logging.getLogger("trio_commands.devices")
 MAX_EVENTS = 1024
+LONG_FRAME = 256
 
 
 class Events:
@@ -45,36 +46,41 @@ class Intake:
         self._framing = framing
         self._is_event = is_event
         self._decoder = framing.decoder()
-        self._unfinished = b""  # At least the start of it.
+        self._is_in_long_frame = False
         self._count = 0
+
+    @property
+    def is_in_mid_frame(self) -> bool:
+        return bool(self._decoder.pending)
 
     def expect(self, reply: Reply, now: float) -> None:
         """Enter a reply. A frame that has begun already cannot be part of it."""
-        self.ledger.expect(reply, self._count + bool(self._unfinished), now)
+        self.ledger.expect(reply, self._count + self.is_in_mid_frame, now)
 
     def restart(self) -> None:
         """Forget an unfinished frame."""
-        self._count += bool(self._unfinished)
-        self._decoder = self._framing.decoder()
-        self._unfinished, self.unfinished_since = b"", None
+        self._count += self.is_in_mid_frame
+        self._start_afresh()
 
     def feed(self, data: bytes, now: float) -> None:
         count = self._count
         for frame in self._decoder.feed(data):
             self._sort(self._after_prompt(frame) if self.prompt else frame)
-        if self._count != count:
+        if self._count == count and self._is_in_long_frame:
+            return  # Copying it once for each of its pieces would be quadratic.
+        pending = self._decoder.pending
+        self._is_in_long_frame = len(pending) > LONG_FRAME
+        if not pending:
             self.unfinished_since = None
-        elif len(self._unfinished) >= len(self.prompt or b"?"):
-            return  # Copying a long frame once for each of its pieces would be quadratic.
-        self._unfinished = self._decoder.pending
-        if not self._unfinished:
-            return
-        if self.unfinished_since is None:
-            self.unfinished_since = now
-        if self.prompt and (rest := self._after_prompt(self._unfinished)) != self._unfinished:
-            self._unfinished = b""
-            self.restart()
+        elif self.prompt and (rest := self._after_prompt(pending)) != pending:
+            self._start_afresh()
             self.feed(rest, now)
+        elif self._count != count or self.unfinished_since is None:
+            self.unfinished_since = now
+
+    def _start_afresh(self) -> None:
+        self._decoder = self._framing.decoder()
+        self._is_in_long_frame, self.unfinished_since = False, None
 
     def _after_prompt(self, data: bytes) -> bytes:
         """Deliver the prompt, if `data` starts with it, and return the rest."""

@@ -51,6 +51,10 @@ class Reply:
         self.first_frame = 0  # The number of the first frame that began after the request.
         self.written_at = 0.0
 
+    @property
+    def was_read(self) -> bool:
+        return self.count > len(self.frames)
+
     def wants(self, frame: bytes, number: int, is_event: bool) -> bool:
         if number < self.first_frame or (is_event and not (self.claim and self.claim(frame))):
             return False
@@ -72,7 +76,10 @@ class Ledger:
     def expect(self, reply: Reply, first_frame: int, now: float) -> None:
         """Enter a reply. That ends an open-ended one before it, once it has had a frame."""
         if self.owed and self.owed[-1].is_last is None and self.owed[-1].count:
-            self.owed.pop().is_over = True
+            earlier = self.owed.pop()
+            earlier.is_over = True
+            if not earlier.was_read:  # Its frames are still wanted, a half-received one too.
+                first_frame = earlier.first_frame
         reply.first_frame, reply.written_at = first_frame, now
         self.owed.append(reply)
 
@@ -112,6 +119,17 @@ class Ledger:
                 reply.frames.clear()
                 if reply.is_last is None:
                     reply.claim = None  # Or it would swallow those events for ever.
+
+    def owe(self, debt: Reply, now: float) -> None:
+        """Enter a debt that no request has declared."""
+        debt.written_at = now
+        self.owed.append(debt)
+
+    def owe_unknown(self, now: float) -> None:
+        self.owe(Reply(None, accept=None, is_last=None), now)
+
+    def clear(self) -> None:
+        self.owed = []
 
     def strike_out(self, owner: object) -> None:
         """Nothing more is owed to this exchange or, for None, as a debt."""

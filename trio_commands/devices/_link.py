@@ -11,7 +11,7 @@ from trio_commands._common.callables import is_awaitable
 from trio_commands._common.errors import describe
 from trio_commands._common.wakeup import Broadcast, Wakeup
 from trio_commands.devices._connection import Connection
-from trio_commands.devices._framing import Framing
+from trio_commands.devices._framing import Framing, FramingError
 from trio_commands.devices._intake import Intake, logger
 from trio_commands.devices._ledger import FrameTest
 
@@ -55,7 +55,7 @@ class Link:
 
     def start_new_session(self) -> None:
         """Drop the connection on purpose. Nothing from before counts, not even a cut write."""
-        self.ledger.owed.clear()
+        self.ledger.clear()
         self.connection.is_cut = False
         if not self.connection.is_closed:
             self._wants_new_session = True
@@ -104,13 +104,22 @@ class Link:
             except Exception as error:
                 self.outage = f"connecting again failed with {describe(error)}"
                 logger.info("%s", self.outage)
+                self.news.wake()
         self.reconnected.wake()
         self.news.wake()
         return backoff
 
+    def _note_half_a_frame(self, connection: Connection) -> None:
+        """A gateway may deliver the rest on the next connection, where it would look whole."""
+        is_torn = self.intake.is_in_mid_frame or isinstance(connection.trouble, FramingError)
+        if connection.is_closed and is_torn:
+            self.ledger.owe_unknown(trio.current_time())
+
     def _note_trouble(self, connection: Connection) -> None:
+        assert connection.trouble is not None
         self.outage = str(connection.trouble)
         if not self.is_closed:
             if not self._wants_new_session:
-                logger.warning("%s", self.outage)
+                logger.warning("%s", self.outage, exc_info=connection.trouble.__cause__)
+                self._note_half_a_frame(connection)
             self.on_trouble()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from math import inf
 
 import trio
-from trio.lowlevel import enable_ki_protection
 
 from trio_commands import RecoveryError, open_processor
+from trio_commands._common.blocks import protected_block
 from trio_commands._common.callables import check_callable, check_plain
 from trio_commands._common.errors import reraise
 from trio_commands._common.nurseries import BareNursery
@@ -19,7 +19,7 @@ from trio_commands.devices._framing import Framing
 from trio_commands.devices._ledger import FrameTest
 from trio_commands.devices._link import Connect, Link
 from trio_commands.devices._recovery import Recovery
-from trio_commands.devices._resync import AwaitReply, Resync
+from trio_commands.devices._resync import AwaitReply, OutOfStep, Resync
 
 _DEFAULT_RESYNC = AwaitReply()
 
@@ -55,8 +55,7 @@ def open_device(
     )
     device: Device
 
-    @asynccontextmanager
-    @enable_ki_protection
+    @protected_block
     async def opened() -> AsyncIterator[Device]:
         nonlocal device
         async with _connected(link), processing as processor:
@@ -64,11 +63,10 @@ def open_device(
             async with _kept_ready(device):
                 yield device
 
-    return opened()  # type: ignore[return-value]
+    return opened()
 
 
-@asynccontextmanager
-@enable_ki_protection
+@protected_block
 async def _connected(link: Link) -> AsyncIterator[None]:
     await trio.lowlevel.checkpoint()
     async with BareNursery() as nursery:
@@ -80,8 +78,7 @@ async def _connected(link: Link) -> AsyncIterator[None]:
             await link.close()
 
 
-@asynccontextmanager
-@enable_ki_protection
+@protected_block
 async def _kept_ready(device: Device) -> AsyncIterator[None]:
     link, recovery, processor = device._link, device._recovery, device.processor
 
@@ -95,11 +92,15 @@ async def _kept_ready(device: Device) -> AsyncIterator[None]:
     try:
         await recovery.greet(processor)
     except RecoveryError as error:
-        reraise(error.__cause__ or error)
+        cause = error.__cause__
+        reraise(error if cause is None or isinstance(cause, OutOfStep) else cause)
     async with BareNursery() as nursery:
         nursery.start_soon(recovery.greet_when_idle, processor, name="device greeter")
         yield
         nursery.cancel_scope.cancel()
+    statistics = processor.statistics()
+    if not statistics.pending and not statistics.running:
+        recovery.abandon()
 
 
 def _check(

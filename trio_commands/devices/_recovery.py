@@ -25,14 +25,23 @@ class Recovery:
         self._on_connect = on_connect
         self._timeout = timeout
         self._greeted: Connection | None = None
+        self._is_greeting = False
+        self._awaited = ""
+        self._scope = trio.CancelScope()
 
     async def recover(self) -> None:
         """The processor's `recover`."""
-        await self._in_time(self._make_ready)
+        self._scope = trio.CancelScope()
+        with self._scope:
+            await self._in_time(self._make_ready)
+
+    def abandon(self) -> None:
+        """Stop a recovery that no command will ever follow."""
+        self._scope.cancel()
 
     async def recover_within_command(self) -> None:
         """For a request that the processor starts with no recovery: one in `on_connect`, say."""
-        await self._in_time(self._get_in_step)
+        await self._in_time(self._get_in_step if self._is_greeting else self._make_ready)
 
     async def greet(self, processor: CommandProcessor) -> None:
         """Have `on_connect` run now, through a command that does nothing but follow a recovery."""
@@ -72,31 +81,39 @@ class Recovery:
         """Timed here and not by the processor, so that the error can say what was missing."""
         with trio.move_on_after(self._timeout):
             return await work()
-        link = self._link
-        if link.connection.trouble is not None:
-            missing = link.outage
-        else:
-            missing = self.resync._explain() if link.ledger.has_debt else "the device is not ready"
-        raise OutOfStep(f"after recover_timeout={self._timeout:g} s, {missing}")
+        raise OutOfStep(f"after recover_timeout={self._timeout:g} s, {self._awaited}")
 
     async def _make_ready(self) -> None:
         await self._get_in_step()
         while self._on_connect is not None and self._needs_greeting:
             connection = self._link.connection
-            await call_user(self._on_connect)
+            await self._call_on_connect(self._on_connect)
             self._greeted = connection
             await self._get_in_step()
 
     async def _get_in_step(self) -> None:
         link = self._link
-        await link.connection.flush()  # The last write may yet be cut.
-        while link.connection.trouble is not None or link.ledger.has_debt:
+        while True:
+            self._awaited = "a write has not ended"
+            await link.connection.flush()  # It may yet be cut, and a resync must not cut it.
             if link.connection.is_cut:
                 raise OutOfStep(CUT)
             if link.connection.trouble is not None:
+                self._awaited = link.outage
                 await link.news.wait()
-            else:
+            elif link.ledger.has_debt:
+                self._awaited = self.resync._explain()
                 await self.resync._work_on_debt(link)
+            else:
+                self._awaited = "on_connect has not ended: raise recover_timeout"
+                return
+
+    async def _call_on_connect(self, on_connect: Callable[[], object]) -> None:
+        self._is_greeting = True
+        try:
+            await call_user(on_connect)
+        finally:
+            self._is_greeting = False
 
 
 async def _nothing() -> None:

@@ -8,6 +8,7 @@ from math import inf
 import trio
 
 from trio_commands._common.callables import check_plain
+from trio_commands._common.errors import CommandError
 from trio_commands._common.quantities import check_duration
 from trio_commands._common.yielding import let_others_catch_up
 from trio_commands.devices._connection import Write
@@ -20,7 +21,7 @@ _OTHER_CHOICES = (
 )
 
 
-class OutOfStep(Exception):
+class OutOfStep(CommandError):
     """The cause of a device's `RecoveryError`."""
 
 
@@ -50,8 +51,8 @@ class AwaitReply(Resync):
     async def _work_on_debt(self, link: Link) -> None:
         if self._lost_after == inf and link.ledger.has_unknown_debt:
             raise OutOfStep(
-                "an exchange was cut short with no is_last, so an unknown amount is owed and "
-                f"waiting cannot clear it. Give x.send() an is_last. {_OTHER_CHOICES}"
+                "an unknown amount is owed, which waiting cannot clear: an exchange was cut short "
+                f"with no is_last, or a connection ended in mid-frame. {_OTHER_CHOICES}"
             )
         with trio.move_on_at(self._give_up_at(link)[0]) as patience:
             await link.news.wait()
@@ -85,7 +86,8 @@ class Marker(Resync):
         data, connection = link.framing.encode(payload), link.connection
         if any(isinstance(reply, _MarkerReply) for reply in link.ledger.owed):
             link.intake.restart()  # Half a lost reply may be what spoilt the last marker.
-        link.ledger.owed[:] = [marker := _MarkerReply(None, is_marker, always)]
+        link.ledger.strike_out(None)
+        link.ledger.owe(marker := _MarkerReply(None, is_marker, always), trio.current_time())
         await connection.write(Write(data, link.watchdog))
         while marker in link.ledger.owed and connection.trouble is None:
             await link.news.wait()

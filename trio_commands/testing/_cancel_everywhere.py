@@ -18,7 +18,12 @@ from trio_commands.testing._stuck import whereabouts
 Scenario = Callable[[], Awaitable[object]]
 
 
-def cancel_everywhere(scenario: Scenario, *, check: Callable[[], object] | None = None) -> int:
+def cancel_everywhere(
+    scenario: Scenario,
+    *,
+    check: Callable[[], object] | None = None,
+    deadlock_after: float = DEADLOCK_AFTER,
+) -> int:
     """Run `await scenario()` undisturbed, then once for each scheduling step, cancelled there.
 
     Call it from plain code. `check()` runs after each run. Returns the number of runs.
@@ -28,15 +33,16 @@ def cancel_everywhere(scenario: Scenario, *, check: Callable[[], object] | None 
         check_plain("check", check)
     if trio.lowlevel.in_trio_run():
         raise RuntimeError("cancel_everywhere starts its own Trio runs: call it from a plain test")
-    steps = _Trial(scenario, cancel_at=None).run(check)
+    steps = _Trial(scenario, deadlock_after, cancel_at=None).run(check)
     for step in range(1, steps + 1):
-        _Trial(scenario, cancel_at=step).run(check)
+        _Trial(scenario, deadlock_after, cancel_at=step).run(check)
     return steps + 1
 
 
 class _Trial(trio.abc.Instrument):
-    def __init__(self, scenario: Scenario, cancel_at: int | None) -> None:
+    def __init__(self, scenario: Scenario, deadlock_after: float, cancel_at: int | None) -> None:
         self._scenario = scenario
+        self._deadlock_after = deadlock_after
         self._cancel_at = cancel_at
         self._steps = 0
         self._note = "in the undisturbed run"
@@ -44,8 +50,8 @@ class _Trial(trio.abc.Instrument):
     def run(self, check: Callable[[], object] | None) -> int:
         try:
             _with_the_same_seed(self._run_in_trio)
-            if check is not None:
-                check()
+            if check is not None and check() is False:
+                raise AssertionError("check() returned False")
         except BaseException as error:
             add_note(error, self._note)
             raise
@@ -58,7 +64,7 @@ class _Trial(trio.abc.Instrument):
             self._scope.cancel()
 
     def _run_in_trio(self) -> None:
-        guest = GuestRun(self._main, DEADLOCK_AFTER)
+        guest = GuestRun(self._main, self._deadlock_after)
         guest.run_until(lambda: False, name_of(self._scenario))
         if isinstance(guest.ending, outcome.Error):
             reraise(guest.ending.error)

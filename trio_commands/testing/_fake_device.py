@@ -11,8 +11,10 @@ import trio
 from trio.testing import MemoryReceiveStream
 
 from trio_commands._common.callables import call_user, check_callable
+from trio_commands._common.errors import is_cancellation
 from trio_commands.devices import Framing
 from trio_commands.testing._faults import Delay, Disconnect, Drop, Fault, Split
+from trio_commands.testing._guest import report_crash
 
 
 class FakeDevice:
@@ -70,7 +72,7 @@ class _Session(trio.abc.Stream):
         self._held: list[bytes] | None = None  # Events, which must not land inside a split reply.
         self._answering: trio.CancelScope | None = None
         self._ending: Exception | None = None
-        self._crash: Exception | None = None
+        self._crash: BaseException | None = None
 
     async def send_all(self, data: bytes | bytearray | memoryview) -> None:
         await trio.lowlevel.checkpoint()
@@ -91,7 +93,7 @@ class _Session(trio.abc.Stream):
     async def receive_some(self, max_bytes: int | None = None) -> bytes | bytearray:
         data = await self._output.receive_some(max_bytes)
         if not data and self._crash is not None:
-            raise self._crash
+            raise trio.BrokenResourceError(f"respond() raised {self._crash!r}") from self._crash
         return data
 
     async def aclose(self) -> None:
@@ -115,7 +117,10 @@ class _Session(trio.abc.Stream):
             try:
                 while self._requests and self._ending is None:
                     await self._answer(*self._requests.popleft())
-            except Exception as crash:  # The driver's next read raises it.
+            except BaseException as crash:  # `pytest.fail` too, or Trio would blame itself.
+                if is_cancellation(crash):
+                    raise
+                report_crash(crash)  # A driver would take it for a lost connection, and go on.
                 self._crash = crash
                 self._end(trio.BrokenResourceError("the fake device's respond() raised"))
         self._answering = None

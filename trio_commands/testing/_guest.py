@@ -12,9 +12,10 @@ from collections.abc import Awaitable, Callable
 
 import outcome
 import trio
-from trio.lowlevel import Task
+from trio.lowlevel import RunVar, Task
 from trio.testing import MockClock, active_thread_count
 
+from trio_commands._common.errors import reraise
 from trio_commands.testing._stuck import describe_tasks, force_awake, remove_shields
 
 QUIET_TICKS = 5  # Jumping the clock takes two or three, in which no task runs.
@@ -31,6 +32,7 @@ class GuestRun(trio.abc.Instrument):
         self._ticks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._scope = trio.CancelScope()
         self._task: Task | None = None
+        self._crash: BaseException | None = None
         self._steps = 0
         trio.lowlevel.start_guest_run(
             self._main,
@@ -64,8 +66,11 @@ class GuestRun(trio.abc.Instrument):
 
     async def _main(self, main: Callable[[], Awaitable[object]]) -> None:
         self._task = trio.lowlevel.current_task()
+        _current.set(self)
         with self._scope:
             await main()
+        if self._crash is not None:
+            reraise(self._crash)
 
     def _note_ending(self, ending: outcome.Outcome[object]) -> None:
         self.ending = ending
@@ -89,3 +94,13 @@ class GuestRun(trio.abc.Instrument):
             elif steps > MOST_STEPS or (steps > MANY_STEPS and seconds > self._deadlock_after):
                 return f"it has not ended after {seconds:g} virtual seconds and {steps} task steps"
         return None
+
+
+_current: RunVar[GuestRun | None] = RunVar("guest_run", default=None)
+
+
+def report_crash(error: BaseException) -> None:
+    """End the example or trial, if this is one, with an error that belongs to none of its tasks."""
+    if (guest := _current.get()) is not None and guest._crash is None:
+        guest._crash = error
+        guest._scope.cancel()
