@@ -17,6 +17,7 @@ from trio_commands.chains import (
     background,
     manual,
     pipeline_builder,
+    wiretap,
 )
 
 
@@ -151,3 +152,23 @@ async def test_the_builder_assembles_the_same_blocks(log):
 async def test_a_block_outside_a_chain_says_what_to_do():
     with pytest.raises(RuntimeError, match="CommandExecutor"):
         await TryCatch()(Context())
+
+
+async def test_a_wiretap_and_a_background_step_work_in_the_cleanup_of_a_cancelled_run(log):
+    block = TryCatch().add(lambda _: trio.sleep_forever()).do_finally()
+    block.add(background(lambda _: log.work("keep-alive", 99))).add(
+        wiretap(lambda _: log.work("tap", 2))
+    )
+    with trio.move_on_after(1):
+        await run(block)
+    assert (log, trio.current_time()) == ([("keep-alive", 1), ("tap", 1)], 3)
+
+
+async def test_the_first_to_return_wins_a_race_even_if_it_then_yields():
+    def entrant(name):
+        return lambda _: order.append(name) or name
+
+    for steps_before in range(110, 135):  # So that a yield falls on each step of the race in turn.
+        order, race = [], Race(entrant("a"), entrant("b"))
+        scope = await CommandExecutor(*[len] * steps_before).add(race, store_as="winner").run()
+        assert scope["winner"] == order[0]

@@ -1,6 +1,6 @@
 """A wrongly built chain is refused when it is built, with the cure in the message."""
 
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ProcessPoolExecutor
 
 import pytest
 
@@ -112,6 +112,11 @@ def test_a_wrong_shape(build, message):
         (lambda: in_thread(fetch), "needs no thread"),
         (lambda: in_executor(Executor(), with_timeout(1, len)), "inside any other wrapper"),
         (lambda: in_executor(len, len), "Executor first"),
+        (lambda: in_executor(ProcessPoolExecutor(), manual(divmod)), "another process"),
+        (lambda: CommandExecutor(lambda ctx: (yield)), "generator function"),
+        (lambda: CommandExecutor(pipeline_builder()), r"build\(\)"),
+        (lambda: CommandExecutor().on_failure(CommandExecutor()), "do_catch"),
+        (lambda: ForLoop("n", lambda ctx: 0, bool, int), r"calls init\(\)"),
         (lambda: from_future(3), "Future or a Command"),
     ],
 )

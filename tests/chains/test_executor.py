@@ -4,6 +4,7 @@ import pickle
 import traceback
 import tracemalloc
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -11,7 +12,7 @@ import trio
 from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from tests.helpers import fail, logged_errors, stubborn
-from trio_commands import open_processor
+from trio_commands import CommandCancelled, open_processor
 from trio_commands.chains import (
     ChainInterrupted,
     CommandExecutor,
@@ -24,6 +25,8 @@ from trio_commands.chains import (
     manual,
     pipeline_builder,
     queue_builder,
+    wiretap,
+    with_timeout,
 )
 
 
@@ -317,3 +320,48 @@ async def test_an_endless_loop_can_be_cancelled(body):
             await trio.lowlevel.checkpoint()
         nursery.cancel_scope.cancel()
     assert nursery.cancel_scope.cancelled_caught
+
+
+async def test_a_stored_scope_can_be_printed_and_pickled():
+    scope = await CommandExecutor().add(CommandExecutor(), store_as="inner").run({"a": 1})
+    assert repr(scope) == "Context({'a': 1, 'inner': Context({'a': 1, 'inner': Context(...)})})"
+    assert pickle.loads(pickle.dumps(scope))["inner"]["a"] == 1
+
+
+async def test_a_failure_cancels_the_body_at_once_though_a_wiretap_goes_on(log):
+    with pytest.raises(OSError):
+        async with CommandExecutor(wiretap(lambda _: trio.sleep(50))).open_continuous() as run:
+            try:
+                run.add(lambda _: fail(OSError(), 1))
+                await run.wait_idle()
+                log("went on")
+            finally:
+                log("left")
+    assert (log, trio.current_time()) == ([("left", 1)], 50)
+
+
+async def test_waiting_for_a_cancelled_run_is_no_success():
+    with trio.move_on_after(1):
+        async with CommandExecutor(lambda _: trio.sleep_forever()).open_run() as run:
+            pass
+    with pytest.raises(CommandCancelled):
+        await run.wait()
+
+
+async def test_a_wrapped_manual_handler_still_decides(log):
+    chain = CommandExecutor(raises(OSError()), lambda _: log("went on"))
+    await chain.on_failure(with_timeout(1, manual(lambda error, chain: chain.next()))).run()
+    assert log.names == ["went on"]
+
+
+async def test_an_executor_called_from_another_task_is_a_run_of_its_own(log):
+    inner = CommandExecutor(lambda _: trio.sleep(2), wiretap(lambda _: log("tap")))
+    async with open_processor(watchdog=5) as processor:
+        await CommandExecutor(partial(processor.enqueue, inner), lambda _: trio.sleep(1)).run()
+    assert log == [("tap", 2)]
+
+
+async def test_an_interrupt_in_a_loops_condition_starts_no_pass(log):
+    with pytest.raises(ChainInterrupted):
+        await CommandExecutor(WhileLoop(lambda ctx: not ctx.interrupt()).add(log)).run()
+    assert log == []

@@ -196,3 +196,16 @@ async def test_a_process_pool_gets_a_snapshot():
         assert scope["where"][0] != os.getpid() and scope["where"][2] == 1 and "wrote" not in scope
         with pytest.raises(KeyError):
             await chain.run()
+
+
+async def test_polling_a_future_leaves_one_callback():
+    future = Future()
+    for _ in range(50):
+        with trio.move_on_after(1):
+            await value_of(from_future(future))
+    assert len(future._done_callbacks) == 1
+
+
+async def test_a_coroutine_made_off_the_trio_thread_is_refused():
+    with pytest.raises(TypeError, match="gave a coroutine"):
+        await value_of(on_event_queue(lambda fn: fn(), lambda _: trio.sleep(1)))

@@ -75,6 +75,10 @@ def test_names_stay_text():
     )
 
 
+def test_mermaids_own_keyword_stays_text():
+    assert "direction LR" not in to_mermaid(CommandExecutor(name="set direction LR"))
+
+
 def test_bad_input():
     with pytest.raises(TypeError, match="build"):
         to_mermaid(TryCatch())

@@ -10,7 +10,7 @@ from opentelemetry.trace import StatusCode
 from tests.helpers import fail, noop
 from trio_commands import open_processor, open_queue
 from trio_commands.chains import CommandExecutor, logged
-from trio_commands.tracing import trace_with_opentelemetry
+from trio_commands.tracing import observe, trace_with_opentelemetry
 
 
 class Provider(TracerProvider):
@@ -88,3 +88,15 @@ async def test_without_opentelemetry_the_error_names_the_extra(monkeypatch):
     async with open_queue() as processor:
         with pytest.raises(ImportError, match="`otel` extra"):
             trace_with_opentelemetry(processor)
+
+
+async def test_stopping_one_observer_leaves_the_others():
+    provider, events = Provider(), []
+    async with open_queue() as first, open_queue() as second:
+        tracing = trace_with_opentelemetry(first, tracer_provider=provider)
+        with observe(events.append):
+            trace_with_opentelemetry(second, tracer_provider=provider)
+            tracing.close()
+            await CommandExecutor(len).run()
+        await CommandExecutor(repr).run()
+    assert (len(events), provider.parents()) == (2, [("len", None), ("repr", None)])

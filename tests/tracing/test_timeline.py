@@ -113,3 +113,23 @@ async def test_concurrent_steps_nest_properly_in_the_chrome_trace_and_share_no_r
     assert (slices["loser"]["args"], slices["d"]["dur"]) == ({"result": "cancelled"}, 4_000_000)
     for row in page_data(timeline.to_html())[0]["running"]:
         assert all(a[1] <= b[0] for a, b in combinations(row, 2))
+
+
+async def test_a_command_keeps_its_start_and_its_steps_when_older_events_are_dropped():
+    chain = CommandExecutor(*[sleeps("step", 1)] * 100)
+    async with open_queue() as processor:
+        with Timeline(max_events=10).record(processor) as timeline:
+            await processor.run(chain.run)
+    _, first, *steps = str(timeline).splitlines()
+    assert first.split() == ["0.000", "100.000", "finished", "processor", "run"]
+    assert all(line.split()[1:] == ["1.000", "finished", "processor", "step"] for line in steps)
+
+
+async def test_a_chain_that_relaunches_itself_can_be_shown():
+    with Timeline().record() as timeline:
+        async with trio.open_nursery() as nursery:
+            chain = CommandExecutor(
+                lambda _: len(timeline) < 3000 and nursery.start_soon(chain.run)
+            )
+            await chain.run()
+    assert max(map(len, str(timeline).splitlines())) < 200

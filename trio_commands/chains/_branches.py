@@ -4,36 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import trio
 from trio.lowlevel import enable_ki_protection
 
+from trio_commands._common.callables import call_user, name_of
 from trio_commands._common.nurseries import BareNursery
 from trio_commands.chains._context import Context, current_scope
 from trio_commands.chains._frame import Frame, enclosing_frame
 from trio_commands.chains._interpreter import run_section
-from trio_commands.chains._structure import Block, Entry, Step
-
-_RESULT = "the result of this branch"
+from trio_commands.chains._structure import Block, Entry, Section, Step
 
 
 class _Branch:
-    def __init__(self, entry: Entry, ctx: Context) -> None:
+    """Stands in for its step, to note the very moment at which that returns."""
+
+    def __init__(self, entry: Entry, ctx: Context, finishers: list[_Branch]) -> None:
+        self.__name__ = name_of(entry.step)
         self._entry = entry
         self._scope = ctx._child()
+        self._finishers = finishers
+        self._result: object = None
+
+    async def __call__(self, scope: Context) -> None:
+        self._result = await call_user(self._entry.step, scope)
+        self._finishers.append(self)
 
     @enable_ki_protection
-    async def run(self, block: Block, parent: Frame, on_success: Callable[[_Branch], None]) -> None:
+    async def run(self, section: Section, parent: Frame, on_end: Callable[[], None]) -> None:
         current_scope.set(self._scope)
-        entry = Entry(self._entry.step, _RESULT, self._entry.number)
-        await run_section(parent.child(block._sections[0]), self._scope, [entry])
-        on_success(self)
+        await run_section(
+            parent.child(section), self._scope, [Entry(self, None, self._entry.number)]
+        )
+        self._finishers.append(self)  # Again, or for the first time if a handler let it succeed.
+        on_end()
 
     def merge_into(self, ctx: Context) -> object:
-        result = self._scope._values.pop(_RESULT, None)
         ctx.update(self._scope._values)
         if self._entry.store_as is not None:
-            ctx[self._entry.store_as] = result
-        return result
+            ctx[self._entry.store_as] = self._result
+        return self._result
 
 
 class _Concurrent(Block):
@@ -42,23 +50,24 @@ class _Concurrent(Block):
         for step in steps:
             self.add(step)
 
-    def _start(
-        self, nursery: trio.Nursery, ctx: Context, on_success: Callable[[_Branch], None]
-    ) -> list[_Branch]:
-        branches = [_Branch(entry, ctx) for entry in self._sections[0].entries]
-        for branch in branches:
-            nursery.start_soon(branch.run, self, enclosing_frame(), on_success)
-        return branches
+    @enable_ki_protection
+    async def _run(self, ctx: Context, *, is_race: bool) -> list[_Branch]:
+        """Returns the branches that count."""
+        section, frame = self._sections[0], enclosing_frame()
+        finishers: list[_Branch] = []
+        branches = [_Branch(entry, ctx, finishers) for entry in section.entries]
+        async with BareNursery() as nursery:
+            on_end = nursery.cancel_scope.cancel if is_race else lambda: None
+            for branch in branches:
+                nursery.start_soon(branch.run, section, frame, on_end, name=branch.__name__)
+        return finishers[:1] if is_race else branches
 
 
 class Parallel(_Concurrent):
     """Runs all its steps. Their scopes are merged in argument order, and their results listed."""
 
-    @enable_ki_protection
     async def __call__(self, ctx: Context) -> list[object]:
-        async with BareNursery() as nursery:
-            branches = self._start(nursery, ctx, lambda _: None)
-        return [branch.merge_into(ctx) for branch in branches]
+        return [branch.merge_into(ctx) for branch in await self._run(ctx, is_race=False)]
 
 
 class Race(_Concurrent):
@@ -69,14 +78,6 @@ class Race(_Concurrent):
             raise ValueError("a Race with no steps has no winner: give it at least one")
         super().__init__(*steps)
 
-    @enable_ki_protection
     async def __call__(self, ctx: Context) -> object:
-        finishers: list[_Branch] = []
-
-        def finish(branch: _Branch) -> None:
-            finishers.append(branch)
-            nursery.cancel_scope.cancel()
-
-        async with BareNursery() as nursery:
-            self._start(nursery, ctx, finish)
-        return finishers[0].merge_into(ctx)
+        [winner] = await self._run(ctx, is_race=True)
+        return winner.merge_into(ctx)

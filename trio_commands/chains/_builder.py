@@ -32,6 +32,9 @@ class _Builder:
         self._unended: _Builder | None = None
         self._has_ended = False
 
+    def __repr__(self) -> str:
+        return f"<the builder of {self._block.__name__!r}, which has yet to build()>"
+
     if not TYPE_CHECKING:  # A type checker should report these calls, not accept them.
 
         def __getattr__(self, name: str) -> Any:

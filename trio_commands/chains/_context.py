@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -43,11 +44,18 @@ class Context(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._visible())
 
+    @reprlib.recursive_repr("Context(...)")  # A stored child scope sees itself through its parent.
     def __repr__(self) -> str:
         return f"Context({self._visible()!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Context, (self._visible(),)  # Another process gets a snapshot.
+        return (
+            Context,
+            (),
+            None,
+            None,
+            iter(self._visible().items()),
+        )  # Another process gets a snapshot.
 
     def clear(self) -> None:
         """Empty this scope. Outer ones are not touched."""

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Self
 
 import trio
-from trio.lowlevel import current_task, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
+from trio_commands._common.blocks import protected_block
 from trio_commands._common.nurseries import BareNursery
 from trio_commands.chains._context import Context
 from trio_commands.chains._feed import Feed, Supply
-from trio_commands.chains._frame import current_frame
+from trio_commands.chains._frame import calling_frame
 from trio_commands.chains._run import ChainRun, run_executor
 from trio_commands.chains._structure import Block, Step, make_entry
 
@@ -41,8 +42,7 @@ class CommandExecutor(Block):
 
     @enable_ki_protection
     async def __call__(self, ctx: Context) -> Context:
-        parent = current_frame.get()
-        if parent is None or parent.task is None:
+        if (parent := calling_frame()) is None:
             return await self.run(ctx)
         scope, feed = ctx._child(), Feed(self._supply, parent.run.home, stays_open=False)
         await run_executor(self._sections[0], feed, scope, parent, parent.run)
@@ -51,28 +51,23 @@ class CommandExecutor(Block):
     @enable_ki_protection
     async def run(self, context: Mapping[str, Any] | None = None) -> Context:
         """Run the steps, and return their scope: a child of `context`, which is not changed."""
-        # Only a caller in a step counts as nesting. Other tasks merely inherited the contextvar.
-        parent = current_frame.get()
-        if parent is not None and parent.task is not current_task():
-            parent = None
         run = ChainRun(self._sections[0], self._supply, context, is_continuous=False)
-        await run._drive(parent)
+        await run._drive(calling_frame())
         return run.context
 
     def open_run(
         self, context: Mapping[str, Any] | None = None
     ) -> AbstractAsyncContextManager[ChainRun, None]:
         """`async with`: run in the background. Leaving the block waits for the run."""
-        return self._open(context, is_continuous=False)  # type: ignore[return-value]
+        return self._open(context, is_continuous=False)
 
     def open_continuous(
         self, context: Mapping[str, Any] | None = None
     ) -> AbstractAsyncContextManager[ChainRun, None]:
         """Like `open_run`, but the run waits for more steps until the block is left."""
-        return self._open(context, is_continuous=True)  # type: ignore[return-value]
+        return self._open(context, is_continuous=True)
 
-    @asynccontextmanager
-    @enable_ki_protection
+    @protected_block
     async def _open(
         self, context: Mapping[str, Any] | None, *, is_continuous: bool
     ) -> AsyncIterator[ChainRun]:
@@ -80,7 +75,8 @@ class CommandExecutor(Block):
         async with BareNursery(lone_child=True) as nursery:
             run = ChainRun(self._sections[0], self._supply, context, is_continuous=is_continuous)
             nursery.start_soon(run._drive, None, name=self.name)
-            yield run
+            with run._body:
+                yield run
             run._feed.finish()
 
     def _parts(self) -> Iterable[Step]:

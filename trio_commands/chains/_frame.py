@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextvars import ContextVar
 
 import trio
-from trio.lowlevel import Task, current_task
+from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 
 from trio_commands._common.callables import name_of
 from trio_commands._common.errors import add_note
@@ -33,12 +33,16 @@ class RunState:
         self.is_interrupted = False
 
     def interrupt(self) -> None:
-        self.home.call(self._interrupt)
-
-    def _interrupt(self) -> None:
+        """From any thread. Not one more step starts, even if the run never waits for its mail."""
         self.is_interrupted = True
-        self.credit = 0  # So that not one more step starts, even if none waits.
-        self.scope.cancel()
+        self.credit = 0
+        self.home.call(self.scope.cancel)
+
+    def check(self) -> Awaitable[None]:
+        """Await this before starting anything, to let a cancellation or an interrupt in."""
+        if self.is_interrupted and not self.scope.cancel_called:
+            self.scope.cancel()
+        return checkpoint_if_cancelled()
 
 
 class Frame:
@@ -54,6 +58,7 @@ class Frame:
         "passes",
         "run",
         "section",
+        "taps",
         "task",
     )
 
@@ -67,6 +72,7 @@ class Frame:
         self.parent = parent
         self.run = run
         self.nursery = nursery  # The innermost executor's.
+        self.taps: trio.Nursery = parent.taps if parent and parent.run is run else run.taps
         self.task: Task | None = current_task()  # None once it has ended.
         self.entry: Entry | None = None
         self.passes = 0
@@ -127,6 +133,12 @@ class _PathNote(str):
 
 
 current_frame: ContextVar[Frame | None] = ContextVar("current_frame", default=None)
+
+
+def calling_frame() -> Frame | None:
+    """The frame whose step is making this call. Other tasks merely inherit the contextvar."""
+    frame = current_frame.get()
+    return frame if frame is not None and frame.task is current_task() else None
 
 
 def enclosing_frame() -> Frame:

@@ -7,7 +7,7 @@ from functools import partial
 from types import CoroutineType
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection
+from trio.lowlevel import disable_ki_protection
 
 from trio_commands._common.callables import call_user, is_awaitable, name_of
 from trio_commands._common.events import (
@@ -23,7 +23,7 @@ from trio_commands.chains._context import Context
 from trio_commands.chains._failures import handling
 from trio_commands.chains._frame import STEPS_BETWEEN_CHECKS, Frame, current_frame
 from trio_commands.chains._manual import Manual
-from trio_commands.chains._structure import Entry, Section, Step
+from trio_commands.chains._structure import Entry, Section, Step, innermost
 
 # One item for each pass: None to go ahead, or something to await that says whether to.
 Passes = Iterable[Awaitable[object] | None]
@@ -46,6 +46,8 @@ async def run_section(
         for gate in passes:
             if gate is not None and not await _open(gate, frame):
                 break
+            if run.credit <= 0:  # A loop's own condition has interrupted the run.
+                await _breathe(frame)
             frame.passes += 1
             batch: Iterable[Entry] | None = entries
             while batch is not None:
@@ -85,7 +87,7 @@ async def _breathe(frame: Frame) -> None:
         if run.pace.is_due(STEPS_BETWEEN_CHECKS):
             await trio.lowlevel.cancel_shielded_checkpoint()
             run.pace.restart()
-    await checkpoint_if_cancelled()
+    await run.check()
     frame.task.custom_sleep_data = frame  # type: ignore[union-attr]
 
 
@@ -99,9 +101,9 @@ async def _is_swallowed(error: Exception, frame: Frame) -> bool:
     frame.note_path(error)
     for handler in frame.section.handlers:
         with handling(error):
-            await checkpoint_if_cancelled()
+            await frame.run.check()
             await call_user(handler, error)
-        if isinstance(handler, Manual):
+        if isinstance(innermost(handler), Manual):
             return True
     return False
 

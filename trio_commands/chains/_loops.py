@@ -18,6 +18,7 @@ from trio_commands.chains._structure import (
     Block,
     Entry,
     Predicate,
+    accepts,
     check_takes_one,
     check_variable,
 )
@@ -102,8 +103,14 @@ class ForLoop(Loop):
         update: Callable[[Any], Any],
     ) -> None:
         super().__init__(name)
-        for role, fn in (("init", init), ("condition", condition), ("update", update)):
+        for role, fn, count in (
+            ("init", init, 0),
+            ("condition", condition, 1),
+            ("update", update, 1),
+        ):
             check_plain(role, fn)
+            if not accepts(fn, count):
+                raise TypeError(f"ForLoop calls {role}({'value' * count}), which {fn!r} refuses")
         self._init, self._condition, self._update = init, condition, update
 
     def values(self, ctx: Context) -> Iterator[Any]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Awaitable, Callable
+from concurrent import futures
 from concurrent.futures import Executor, Future
 from functools import partial
+from types import CoroutineType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -14,7 +17,7 @@ from trio.lowlevel import enable_ki_protection
 from trio_commands import Command, CommandCancelled
 from trio_commands._common.callables import call_user, check_callable, is_async, name_of
 from trio_commands._common.errors import reraise
-from trio_commands._common.home import current_home
+from trio_commands._common.home import Home, current_home
 from trio_commands._common.wakeup import Wakeup
 from trio_commands.chains._context import Context, current_scope
 from trio_commands.chains._failures import log_dropped
@@ -22,6 +25,9 @@ from trio_commands.chains._manual import Manual
 from trio_commands.chains._structure import Compound, Step, Wrapper, check_step, check_takes_one
 
 Pending = Future[Any] | Command[Any]
+
+# A future's callbacks cannot be removed, so all the waits for one future share one.
+_waiting: WeakKeyDictionary[Future[Any], dict[Wakeup, Home]] = WeakKeyDictionary()
 
 
 def in_thread(step: Step, *, limiter: trio.CapacityLimiter | None = None) -> Step:
@@ -33,6 +39,8 @@ def in_executor(executor: Executor, step: Step) -> Step:
     """Run a blocking step on a thread pool, or on a process pool with a snapshot of the context."""
     if not isinstance(executor, Executor):
         raise TypeError(f"in_executor takes a concurrent.futures.Executor first, not {executor!r}")
+    if isinstance(step, Manual) and isinstance(executor, futures.ProcessPoolExecutor):
+        raise TypeError("a manual step's chain cannot go to another process: return the result")
 
     async def send(fn: Callable[..., object], *args: object) -> object:
         return await _see_through(executor.submit(_Call(fn, *args)))
@@ -105,7 +113,13 @@ class _Call:
     def _call(self) -> object:
         if isinstance(self._args[0], Context):
             current_scope.set(self._args[0])
-        return self._fn(*self._args)
+        result = self._fn(*self._args)
+        if isinstance(result, CoroutineType):
+            result.close()
+            raise TypeError(
+                f"{name_of(self._fn)} gave a coroutine off the Trio thread: add it as it is"
+            )
+        return result
 
 
 def _fulfil(future: Future[object], call: _Call) -> None:
@@ -133,9 +147,20 @@ async def _see_through(future: Future[Any]) -> object:
 
 async def _until_done(future: Future[Any]) -> None:
     home, wakeup = current_home(), Wakeup()
-    future.add_done_callback(lambda _: home.call(wakeup.wake))
-    while not future.done():
-        await wakeup.wait()
+    waiting = _waiting.setdefault(future, fresh := dict[Wakeup, Home]())
+    waiting[wakeup] = home
+    if waiting is fresh:
+        future.add_done_callback(partial(_wake_all, waiting))
+    try:
+        while not future.done():
+            await wakeup.wait()
+    finally:
+        del waiting[wakeup]
+
+
+def _wake_all(waiting: dict[Wakeup, Home], _: object) -> None:
+    for wakeup, home in waiting.copy().items():
+        home.call(wakeup.wake)
 
 
 def _result_of(future: Future[Any]) -> object:

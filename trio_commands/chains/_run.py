@@ -9,12 +9,12 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.callables import name_of
-from trio_commands._common.errors import reraise
+from trio_commands._common.errors import CommandCancelled, reraise
 from trio_commands._common.nurseries import BareNursery
 from trio_commands.chains._context import Context, current_scope
 from trio_commands.chains._failures import ChainInterrupted, log_dropped, shorten_traceback
 from trio_commands.chains._feed import Feed, Supply
-from trio_commands.chains._frame import Frame, RunState, current_frame
+from trio_commands.chains._frame import Frame, RunState
 from trio_commands.chains._interpreter import run_section
 from trio_commands.chains._structure import Section, Step
 
@@ -37,6 +37,8 @@ class ChainRun:
         self._feed = Feed(supply, self._state.home, stays_open=is_continuous)
         self._ended = trio.Event()
         self._error: Exception | None = None
+        self._body = trio.CancelScope()  # Of the `async with` block, if there is one.
+        self._task: trio.lowlevel.Task | None = None
         self.context._interrupt = self._state.interrupt
 
     def __repr__(self) -> str:
@@ -76,15 +78,16 @@ class ChainRun:
         await trio.lowlevel.checkpoint()
         while not self._feed.is_idle:
             await self._feed.idle.wait()
+        await trio.lowlevel.checkpoint_if_cancelled()  # By the failure that ended it, perhaps.
 
     def _check_may_wait(self, method: str) -> None:
         self._state.home.require(method, f"trio.from_thread.run({method}, trio_token=...)")
-        frame = current_frame.get()
-        if frame and frame.run is self._state and frame.task is trio.lowlevel.current_task():
+        if trio.lowlevel.current_task() is self._task and not self.done:
             raise RuntimeError(f"{method}() in a step of that run would deadlock: wait outside it")
 
     @enable_ki_protection
     async def _drive(self, parent: Frame | None) -> None:
+        self._task = trio.lowlevel.current_task()
         try:
             await self._run_until_interrupted(parent)
             if self._state.is_interrupted and not self._is_continuous:
@@ -92,6 +95,9 @@ class ChainRun:
         except Exception as error:
             self._error = error
             shorten_traceback(error)
+            raise
+        except BaseException:
+            self._error = CommandCancelled(f"chain {self._section.label!r} was cancelled")
             raise
         finally:
             self._ended.set()
@@ -101,11 +107,19 @@ class ChainRun:
         try:
             with state.scope:
                 async with BareNursery(patient=True) as state.taps:
-                    await run_executor(self._section, self._feed, self.context, parent, state)
+                    await self._run_steps(parent)
         except Exception as error:
             if not state.is_interrupted:
                 raise
             log_dropped(error)
+
+    async def _run_steps(self, parent: Frame | None) -> None:
+        try:
+            await run_executor(self._section, self._feed, self.context, parent, self._state)
+        except Exception:
+            if not self._state.is_interrupted:
+                self._body.cancel()  # Now, since the error itself waits for the wiretaps.
+            raise
 
 
 async def run_executor(

@@ -14,6 +14,7 @@ Step = Callable[[Context], object]
 Predicate = Callable[[Context], object]
 Handler = Callable[[Exception], object]
 
+_GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 MAX_DEPTH = 50
 TOO_DEEP = f"the chain nests more than {MAX_DEPTH} deep: flatten it, or repeat with a loop"
 
@@ -97,6 +98,11 @@ class Block(Compound):
         The error goes on afterwards, unless a `manual` handler swallows it with `chain.next()`.
         """
         check_takes_one("a handler", handler, "error")
+        if isinstance(innermost(handler), Compound):
+            raise TypeError(
+                f"a handler is given an error, and {handler!r} needs a context: "
+                "to run steps after a failure, use do_catch"
+            )
         self._open_section().handlers.append(handler)
         return self
 
@@ -116,10 +122,12 @@ class Wrapper(Compound):
         run: Callable[[Context], Awaitable[object]],
         *inner: Step,
         predicate: Predicate | None = None,
+        needs_context: bool = False,
     ) -> None:
         self.__name__ = name_of(inner[0])
         self._manner = manner
         self._predicate = predicate
+        self._needs_context = needs_context or predicate is not None
         self._run = run
         self._inner = inner
         for step in inner:
@@ -131,6 +139,13 @@ class Wrapper(Compound):
 
     def _parts(self) -> Iterable[Step]:
         return self._inner
+
+
+def innermost(step: object) -> object:
+    """What is left without the wrappers that only pass their argument on."""
+    while isinstance(step, Wrapper) and not step._needs_context:
+        step = step._inner[0]
+    return step
 
 
 def make_entry(step: Step, store_as: str | None, number: int) -> Entry:
@@ -147,6 +162,11 @@ def check_variable(role: str, name: object) -> None:
 
 def check_step(step: object) -> None:
     check_takes_one("a step", step, "ctx")
+    if type(step) is FunctionType and step.__code__.co_flags & _GENERATOR:
+        raise TypeError(
+            f"{name_of(step)} is a generator function, so as a step it would do nothing: "
+            "remove its yield, or pass it to ForEach"
+        )
 
 
 def check_takes_one(role: str, fn: object, argument: str) -> None:

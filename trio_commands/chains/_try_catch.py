@@ -6,7 +6,7 @@ from math import inf
 from typing import NamedTuple, Self
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_duration
@@ -20,7 +20,7 @@ from trio_commands.chains._failures import (
     logger,
 )
 from trio_commands.chains._frame import Frame, enclosing_frame
-from trio_commands.chains._interpreter import run_child
+from trio_commands.chains._interpreter import run_child, run_section
 from trio_commands.chains._structure import Block, Section, check_variable
 
 
@@ -67,7 +67,7 @@ class TryCatch(Block):
         frame = enclosing_frame()
         if self._finally is None:
             return await self._attempt(frame, ctx)
-        await checkpoint_if_cancelled()  # No cleanup for a block whose first step cannot start.
+        await frame.run.check()  # No cleanup for a block whose first step cannot start.
         try:
             await self._attempt(frame, ctx)
         except GeneratorExit:  # The task is being thrown away, and may not await.
@@ -87,7 +87,7 @@ class TryCatch(Block):
                 raise
             _, catch = min(matches, key=lambda match: match[0])
             with handling(error):
-                await checkpoint_if_cancelled()
+                await frame.run.check()
                 if catch.store_as is not None:
                     ctx[catch.store_as] = error
                 await run_child(frame, catch.section, ctx)
@@ -99,7 +99,7 @@ class TryCatch(Block):
             async with BareNursery() as nursery:
                 nursery.start_soon(shield.watch)
                 with shield.scope:
-                    await run_child(frame, self._finally, ctx)
+                    await (_run_apart if is_stopping else run_child)(frame, self._finally, ctx)
                 shield.done.set()
         except Exception as error:
             if not (is_stopping or trio.current_effective_deadline() == -inf):
@@ -107,6 +107,14 @@ class TryCatch(Block):
             log_dropped(error)
         if shield.scope.cancelled_caught:
             logger.error("a finally block passed its cleanup_timeout of %g s", shield.timeout)
+
+
+async def _run_apart(parent: Frame, section: Section, ctx: Context) -> None:
+    """Give wiretaps and background steps nurseries inside the shield: the run's are cancelled."""
+    frame = parent.child(section)
+    async with BareNursery(patient=True) as frame.taps, BareNursery() as frame.nursery:
+        await run_section(frame, ctx, section.entries)
+        frame.nursery.cancel_scope.cancel()
 
 
 class _Shield:

@@ -125,7 +125,7 @@ def background(step: Step) -> Step:
         frame = enclosing_frame()
         await frame.nursery.start(task, frame.frozen(), ctx, name=name_of(step))
 
-    return Wrapper("background", run, step)
+    return Wrapper("background", run, step, needs_context=True)
 
 
 def wiretap(step: Step) -> Step:
@@ -144,6 +144,6 @@ def wiretap(step: Step) -> Step:
 
     async def run(ctx: Context) -> None:
         frame = enclosing_frame()
-        frame.run.taps.start_soon(task, frame.frozen(), ctx._snapshot(), name=name_of(step))
+        frame.taps.start_soon(task, frame.frozen(), ctx._snapshot(), name=name_of(step))
 
-    return Wrapper("wiretap", run, step)
+    return Wrapper("wiretap", run, step, needs_context=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable
 
 from trio_commands._common.callables import name_of
@@ -119,4 +120,5 @@ def _quote(text: str) -> str:
     escaped = "".join(
         c if c.isalnum() or c == " " else "<br>" if c == "\n" else f"#{ord(c)};" for c in text
     )
+    escaped = re.sub("(?<=direction) ", "#32;", escaped)  # A keyword even inside quotes.
     return f'"{escaped or " "}"'

@@ -29,8 +29,7 @@ def trace_with_opentelemetry(
     spans, stack = _Spans(tracer_provider), ExitStack()
     spans.unsubscribe = processor.add_observer(spans)
     stack.callback(spans.stop)
-    if not any(isinstance(other, _Spans) and other.is_active for other in chain_observers.get()):
-        stack.enter_context(observe(spans))  # Else each step would get two spans.
+    stack.enter_context(observe(spans))
     return stack
 
 
@@ -56,7 +55,7 @@ class _Spans:
         self._tokens: dict[int, Any] = {}
 
     def __call__(self, event: Event) -> None:
-        if event.kind in _CREATED and self.is_active:
+        if event.kind in _CREATED and self._is_in_charge(event):
             self._open[event.id] = self._tracer.start_span(event.name)
         span = self._open.get(event.id)
         if span is None or event.kind in _PASSING:
@@ -74,6 +73,13 @@ class _Spans:
         self.is_active = False
         if not self._open:
             self.unsubscribe()
+
+    def _is_in_charge(self, event: Event) -> bool:
+        """With several processors traced, only one of us makes a step's span."""
+        if event.kind is not EventKind.STEP_STARTED:
+            return self.is_active
+        rivals = (s for s in chain_observers.get() if isinstance(s, _Spans) and s.is_active)
+        return next(rivals, None) is self
 
     def _end(self, span: Span, event: Event) -> None:
         if event.id in self._tokens:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import inf
@@ -11,6 +12,7 @@ from trio_commands._common.events import Event, EventKind
 
 CHAINS = "chains"  # The lane of steps that run outside any recorded command.
 UNFINISHED = "unfinished"
+DEEPEST = 60
 _OPENERS = {
     EventKind.PENDING: "waiting",
     EventKind.RUNNING: "running",
@@ -31,6 +33,7 @@ class Mark(NamedTuple):
     time: float
     result: str
     seconds: float
+    opener: Mark | None  # An ending keeps its start, which may be dropped long before it is.
 
 
 @dataclass(slots=True, eq=False)
@@ -43,17 +46,40 @@ class Span:
     parent: Span | None
     result: str = UNFINISHED
     waited: float | None = None
+    depth: int = 0
 
-    @property
-    def depth(self) -> int:
-        return 0 if self.parent is None else self.parent.depth + 1
+    def __post_init__(self) -> None:
+        if self.parent is not None:  # A chain that relaunches itself would nest without end.
+            self.depth = min(self.parent.depth + 1, DEEPEST)
 
 
-def mark(lane: str | None, event: Event) -> Mark:
+class Marks:
+    """The newest marks, and the starts of what has not ended."""
+
+    def __init__(self, most: int) -> None:
+        self.newest: deque[Mark] = deque(maxlen=most)
+        self.open: dict[int, Mark] = {}
+
+    def add(self, lane: str | None, event: Event) -> None:
+        is_ending = event.kind not in _OPENERS and event.kind is not EventKind.SETTLING
+        mark = _mark(lane, event, self.open.pop(event.id, None) if is_ending else None)
+        if event.kind in _OPENERS and event.kind is not EventKind.PENDING:
+            self.open[event.id] = mark
+        self.newest.append(mark)
+
+    def all(self) -> list[Mark]:
+        newest = list(self.newest)
+        kept = set(map(id, newest))
+        starts = [*self.open.values(), *(m.opener for m in newest if m.opener is not None)]
+        dropped = [m for m in starts if id(m) not in kept]
+        return sorted(dropped, key=lambda m: (m.time, m.id)) + newest
+
+
+def _mark(lane: str | None, event: Event, opener: Mark | None) -> Mark:
     seconds = event.detail if isinstance(event.detail, (int, float)) else 0
     result = result_of(event)
     return Mark(
-        lane, event.kind, event.id, event.parent_id, event.name, event.time, result, seconds
+        lane, event.kind, event.id, event.parent_id, event.name, event.time, result, seconds, opener
     )
 
 
@@ -84,7 +110,7 @@ def to_spans(marks: Iterable[Mark], now: float) -> list[Span]:
                 earlier.end, earlier.result, span.waited = m.time, "", m.time - earlier.start
         elif earlier is not None:
             earlier.end, earlier.result = m.time, m.result
-        else:  # Its start was before the recording, or has been dropped.
+        else:  # It began before the recording, or never ran and its arrival has been dropped.
             phase = _CLOSERS.get(m.kind, "running")
             spans.append(Span(lane, phase, m.name, m.time, m.time, parent, m.result))
     return spans

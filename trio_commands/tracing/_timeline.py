@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ from trio_commands._common.events import Event, EventKind, chain_observers, obse
 from trio_commands._common.quantities import check_count
 from trio_commands.tracing._chrome import to_chrome_trace
 from trio_commands.tracing._html import to_html
-from trio_commands.tracing._spans import CHAINS, Mark, Span, mark, to_spans
+from trio_commands.tracing._spans import CHAINS, Marks, Span, to_spans
 from trio_commands.tracing._table import to_table
 
 
@@ -23,14 +22,14 @@ class Timeline:
     """Keeps the newest `max_events` events: names and times only, never arguments or values."""
 
     def __init__(self, max_events: int = 100_000) -> None:
-        self._marks: deque[Mark] = deque(maxlen=check_count("max_events", max_events))
+        self._marks = Marks(check_count("max_events", max_events))
         self._lanes: WeakKeyDictionary[CommandProcessor, str] = WeakKeyDictionary()
         self._recording: set[CommandProcessor] = set()
         self._depth = 0
         self._stopped_at = 0.0
 
     def __len__(self) -> int:
-        return len(self._marks)
+        return len(self._marks.newest)
 
     def __str__(self) -> str:
         """A table for a terminal."""
@@ -51,6 +50,8 @@ class Timeline:
                 self._depth -= 1
                 if trio.lowlevel.in_trio_run():
                     self._stopped_at = trio.current_time()
+                if not self._depth:
+                    self._marks.open.clear()  # Their ends will never be heard.
 
     def to_html(self) -> str:
         """One self-contained page, with a lane for each processor."""
@@ -78,14 +79,14 @@ class Timeline:
 
     def _hear(self, lane: str | None, event: Event) -> None:
         if event.kind is not EventKind.PROGRESS:
-            self._marks.append(mark(lane, event))
+            self._marks.add(lane, event)
 
     def _hear_step(self, event: Event) -> None:
         if self._depth:  # A task may keep the contextvar after the block has ended.
             self._hear(None, event)
 
     def _spans(self) -> list[Span]:
-        marks = self._marks.copy()
+        marks = self._marks.all()
         if not marks:
             return []
         is_live = self._depth and trio.lowlevel.in_trio_run()
