@@ -380,3 +380,40 @@ async def test_a_slow_on_connect_is_named(wire):
     with pytest.raises(RecoveryError, match="on_connect has not ended"):
         async with opened(wire.connect, on_connect=lambda d: d.request(b"!", watchdog=9)):
             pass
+
+
+async def test_a_reply_that_comes_just_as_lost_after_runs_out_is_still_discarded(nursery):
+    async def peer():
+        await trio.sleep(2)
+        for _ in range(5):  # As a stream with more layers would take.
+            await trio.lowlevel.checkpoint()
+        await line.peer.send_all(b"re a\n")
+        await line.say(b"re b\n", at=2.5)
+
+    line = Scripted()
+    async with opened(line.connect, resync=AwaitReply(lost_after=2)) as device:
+        nursery.start_soon(peer)
+        await times_out(device.request(b"a"))
+        assert await device.request(b"b") == b"re b"
+
+
+async def test_lost_after_counts_from_the_end_of_the_write(nursery):
+    line = Scripted()
+    line.byte_takes = 0.25
+    async with opened(line.connect, resync=AwaitReply(lost_after=2)) as device:
+        nursery.start_soon(line.say, b"re a\n", 2.4)
+        nursery.start_soon(line.say, b"re b\n", 2.95)
+        await times_out(device.request(b"a"))
+        assert await device.request(b"b") == b"re b"
+
+
+async def test_a_request_cancelled_before_its_write_begins_is_never_written(nursery):
+    line = Scripted()
+    line.byte_takes = 0.125
+    async with opened(line.connect) as device:
+        nursery.start_soon(device.send_now, b"now")
+        await wait_all_tasks_blocked()
+        with trio.move_on_after(0.1):
+            await device.request(b"a")
+        await device.send(b"b")
+    assert line.written == [b"now\nb\n"]

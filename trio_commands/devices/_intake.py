@@ -59,8 +59,8 @@ class Intake:
 
     def restart(self) -> None:
         """Forget an unfinished frame."""
-        self._count += self.is_in_mid_frame
-        self._start_afresh()
+        self._decoder = self._framing.decoder()
+        self._is_in_long_frame, self.unfinished_since = False, None
 
     def feed(self, data: bytes, now: float) -> None:
         count = self._count
@@ -73,14 +73,10 @@ class Intake:
         if not pending:
             self.unfinished_since = None
         elif self.prompt and (rest := self._after_prompt(pending)) != pending:
-            self._start_afresh()
+            self.restart()
             self.feed(rest, now)
         elif self._count != count or self.unfinished_since is None:
             self.unfinished_since = now
-
-    def _start_afresh(self) -> None:
-        self._decoder = self._framing.decoder()
-        self._is_in_long_frame, self.unfinished_since = False, None
 
     def _after_prompt(self, data: bytes) -> bytes:
         """Deliver the prompt, if `data` starts with it, and return the rest."""
