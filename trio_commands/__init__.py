@@ -7,12 +7,8 @@ from trio_commands._common.errors import (
     CommandTimeoutError,
     RecoveryError,
 )
-from trio_commands._processor.command import (
-    CallbackCommand,
-    Command,
-    LambdaCommand,
-    current_command,
-)
+from trio_commands._processor.command import Command, current_command
+from trio_commands._processor.kinds import CallbackCommand, LambdaCommand
 from trio_commands._processor.lifetime import open_processor, open_queue, serve_processor
 from trio_commands._processor.options import CommandOptions
 from trio_commands._processor.pool import CommandPool

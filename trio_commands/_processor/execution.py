@@ -12,8 +12,8 @@ from trio.lowlevel import Task, enable_ki_protection
 
 from trio_commands._common.callables import call_user, name_of
 from trio_commands._common.events import enclosing_id
-from trio_commands._processor.command import NO_RESULT, FunctionCommand
 from trio_commands._processor.job import Failure, Job, logger, running_job
+from trio_commands._processor.kinds import NO_RESULT, FunctionCommand
 from trio_commands._processor.state import ABORTED, CANCELLED, FINISHED, RUNNING, WATCHDOG
 
 Tokens = tuple[Token[Job | None], Token[int | None] | None]

@@ -5,25 +5,22 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from contextvars import Context
-from inspect import CO_COROUTINE
 from math import inf
 from typing import Any
 
 from trio_commands._common.callables import check_callable, is_async, name_of, without_partials
-from trio_commands._processor.command import (
+from trio_commands._processor.command import Command, submitting
+from trio_commands._processor.job import Job
+from trio_commands._processor.kinds import (
     CallbackCommand,
     CheckedCommand,
-    Command,
     FunctionCommand,
     not_async,
-    submitting,
 )
-from trio_commands._processor.job import Job
 from trio_commands._processor.options import NO_OPTIONS, Options
 from trio_commands._processor.turn import Turn
 
 _ATTRIBUTE_OPTIONS = ("watchdog", "delay_before_next")
-_allocate = object.__new__
 
 
 def make_job(
@@ -34,17 +31,16 @@ def make_job(
     context: Context | None,
 ) -> Job:
     kind, code = FunctionCommand, getattr(work, "__code__", None)
-    if code is None or not code.co_flags & CO_COROUTINE:
+    if code is None or not code.co_flags & inspect.CO_COROUTINE:
         if isinstance(work, Command):
             return _claim(work, args, given, turn, context)
         _check_function(work)
         kind = CheckedCommand
-    command: FunctionCommand[Any] = _allocate(kind)
+    command: FunctionCommand[Any] = object.__new__(kind)
     command._fn = work
     command._args = args
-    command._job = job = Job(
-        command, turn.defaults.updated(given) if given else turn.defaults, turn, context
-    )
+    options = turn.defaults.updated(given) if given else turn.defaults
+    command._job = job = Job(command, options, turn, context)
     return job
 
 
@@ -85,9 +81,8 @@ def _claim(
         for name in _ATTRIBUTE_OPTIONS
         if (value := getattr(command, name, None)) is not None
     }
-    options = (
-        turn.defaults.updated({**attributes, **given}) if attributes or given else turn.defaults
-    )
+    given = {**attributes, **given}
+    options = turn.defaults.updated(given) if given else turn.defaults
     with submitting:
         if job.turn is not None:
             raise RuntimeError(
