@@ -107,10 +107,12 @@ async def recorded(stopwatch, size):
 
 
 class Deaf(Publisher):
-    """What the processor would be, had it no listeners or observers to look for."""
+    """What the processor would be, had it no observers to look for."""
 
     def publish(self, job, state, admission=None):
-        if state is not PENDING:
+        if job.listeners:  # Whoever waits for the last command.
+            super().publish(job, state, admission)
+        elif state is not PENDING:
             self._move(job, state)
 
 

@@ -39,22 +39,22 @@ class Wakeup:
 class Broadcast:
     """A `Wakeup` for any number of tasks, at half the cost of a `ParkingLot`."""
 
-    __slots__ = ("_sleepers",)
+    __slots__ = ("sleepers",)
 
     def __init__(self) -> None:
-        self._sleepers: dict[Task, None] = {}
+        self.sleepers: dict[Task, None] = {}
 
     @enable_ki_protection
     async def wait(self) -> None:
         def give_up(_raise_cancel: object) -> Abort:
-            del self._sleepers[task]
+            del self.sleepers[task]
             return Abort.SUCCEEDED
 
-        self._sleepers[task := current_task()] = None
+        self.sleepers[task := current_task()] = None
         await wait_task_rescheduled(give_up)
 
     @enable_ki_protection
     def wake(self) -> None:
-        for sleeper in self._sleepers:
+        for sleeper in self.sleepers:
             reschedule(sleeper)
-        self._sleepers.clear()
+        self.sleepers.clear()

@@ -173,7 +173,8 @@ class Turn:
         # The turn then stays held, until the inner turn stalls and calls this again.
         if self.inner is None or self.inner.is_idle:
             self.holder = self.inner = None
-            if not by_worker:  # The worker looks for the next job by itself.
+            # The worker looks for the next job by itself.
+            if not by_worker and (self.line.size or self.stalled.sleepers or self.outer):
                 self.nudge()
 
     def _stall(self) -> None:
