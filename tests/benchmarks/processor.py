@@ -13,7 +13,7 @@ import trio
 from tests.benchmarks.harness import compare, noop, on_asyncio
 from trio_commands import open_processor
 from trio_commands._processor.publisher import Publisher
-from trio_commands._processor.state import PENDING
+from trio_commands._processor.state import PENDING, RUNNING, TRANSITIONS
 from trio_commands.tracing import Timeline
 
 SIZE = 20_000
@@ -109,11 +109,15 @@ async def recorded(stopwatch, size):
 class Deaf(Publisher):
     """What the processor would be, had it no observers to look for."""
 
-    def publish(self, job, state, admission=None):
+    def publish(self, job, state, admission=None, tell=True):
         if job.listeners:  # Whoever waits for the last command.
-            super().publish(job, state, admission)
+            super().publish(job, state, admission, tell)
         elif state is not PENDING:
-            self._move(job, state)
+            assert state in TRANSITIONS[job.state]
+            job.state = state
+            if state is not RUNNING:
+                self.counts[state] += 1
+                job.listeners = job.context = job.command = None
 
 
 def deafen(processor):

@@ -56,7 +56,8 @@ class Line:
 
     def remove(self, job: Job) -> None:
         ahead, behind = job.ahead, job.behind
-        ahead.behind, behind.ahead = behind, ahead
+        ahead.behind = behind
+        behind.ahead = ahead
         job.ahead = job.behind = None
         self.size -= 1
         if job is self.first:

@@ -30,13 +30,20 @@ class Publisher:
         self._in_round = False
         self._escaping: BaseException | None = None
 
-    def publish(self, job: Job, state: State, admission: Admission | None = None) -> None:
-        if self._in_round:
-            self._backlog.append((copy_context(), job, state, admission))
-        elif self.listeners or self.observers or job.listeners:
+    def publish(
+        self, job: Job, state: State, admission: Admission | None = None, tell: bool = True
+    ) -> None:
+        """Make a transition. One that somebody must hear of comes back here, from its round."""
+        if tell and (self._in_round or self.listeners or self.observers or job.listeners):
             self._hold_rounds(job, state, admission)
         elif state is not PENDING:
-            self._move(job, state)
+            assert state in TRANSITIONS[job.state], f"{job.state} cannot become {state}"
+            job.state = state
+            if state is not RUNNING:
+                self.counts[state] += 1
+                job.listeners = job.context = None
+                if state is FINISHED:
+                    job.command = None  # type: ignore[assignment]
 
     def report(self, job: Job, kind: EventKind, detail: Any) -> None:
         """Tell the observers about a job that has not ended yet."""
@@ -46,16 +53,10 @@ class Publisher:
     def emit(self, event: Event) -> None:
         emit(tuple(self.observers.values()), event)
 
-    def _move(self, job: Job, state: State) -> None:
-        assert state in TRANSITIONS[job.state], f"{job.state} cannot become {state}"
-        job.state = state
-        self.counts[state] += 1
-        if state is not RUNNING:
-            job.listeners = job.context = None
-            if state is FINISHED:
-                job.command = None  # type: ignore[assignment]
-
     def _hold_rounds(self, job: Job, state: State, admission: Admission | None) -> None:
+        if self._in_round:
+            self._backlog.append((copy_context(), job, state, admission))
+            return
         self._in_round = True
         try:
             self._announce(job, state, admission)
@@ -77,7 +78,7 @@ class Publisher:
         if state is not PENDING:
             if job.listeners:
                 audiences.insert(0, job.listeners)
-            self._move(job, state)
+            self.publish(job, state, tell=False)
         if event is not None:
             self.emit(event)
         for audience in audiences:
