@@ -150,9 +150,10 @@ async def test_a_failure_is_the_users_own_with_a_path_and_a_short_traceback(erro
         if ctx["block"] == "b":
             raise error
 
+    path = "in chain flash > step 2 (upload) > step 1 (for block) > pass 2 > step 3 (write)"
     loop = ForEach("block", "ab").add(len).add(len).add(write)
     chain = CommandExecutor(len, CommandExecutor(loop, name="upload"), name="flash")
-    for _ in range(2):
+    for _ in range(20):  # One exception object, raised again and again.
         try:
             await chain.run()
         except Exception as caught:
@@ -160,9 +161,7 @@ async def test_a_failure_is_the_users_own_with_a_path_and_a_short_traceback(erro
         frames = traceback.extract_tb(error.__traceback__)
         assert len(frames) <= 4 and frames[-1].name == "write"
         error.with_traceback(None)
-    assert error.__notes__ == [
-        "in chain flash > step 2 (upload) > step 1 (for block) > pass 2 > step 3 (write)"
-    ]
+        assert error.__notes__ == [path]
 
 
 async def test_handlers_run_before_a_catch_and_the_error_goes_on(log):

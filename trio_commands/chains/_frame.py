@@ -12,6 +12,7 @@ from trio.lowlevel import Task, checkpoint_if_cancelled, current_task
 
 from trio_commands._common.callables import name_of
 from trio_commands._common.errors import add_note
+from trio_commands._common.events import new_id
 from trio_commands._common.home import current_home
 from trio_commands._common.yielding import Pace
 from trio_commands.chains._structure import MAX_DEPTH, TOO_DEEP, Entry, Section
@@ -58,6 +59,7 @@ class Frame:
         "passes",
         "run",
         "section",
+        "serial",
         "taps",
         "task",
     )
@@ -68,6 +70,7 @@ class Frame:
         self.depth: int = 0 if parent is None else parent.depth + 1
         if self.depth > MAX_DEPTH:
             raise RuntimeError(TOO_DEEP)
+        self.serial = new_id()  # Not `id(self)`, which a later frame may get again.
         self.section = section
         self.parent = parent
         self.run = run
@@ -102,7 +105,7 @@ class Frame:
 
     @property
     def _place(self) -> tuple[int, int, int]:
-        return id(self), id(self.entry), self.passes
+        return self.serial, self.passes, self.entry.number if self.entry else 0
 
     def _outwards(self) -> Iterator[Frame]:
         frame: Frame | None = self
