@@ -58,6 +58,13 @@ def head_start(path):
     return 1 / math.sqrt(2.5 + sum((n + 1) * math.e**depth for depth, n in enumerate(path)))
 
 
+async def stagger(path):
+    """Branches that are cancelled together must not clean up at the same instant either."""
+    parent = trio.lowlevel.current_task().parent_nursery.parent_task
+    if parent is not trio.lowlevel.current_root_task():
+        await trio.sleep(head_start((*path, 9)))
+
+
 class World:
     """What the steps do, and the record of it."""
 
@@ -113,7 +120,8 @@ def build(node, path, world):
                 fill(block.add(lambda ctx: world.caught.append(ctx.pop("error"))), handler, n)
             if cleanup is None:
                 return block
-            return fill(block.do_finally().add(lambda _: world.cleaned.update([path])), cleanup, 9)
+            block.do_finally().add(lambda _: world.cleaned.update([path]))
+            return fill(block.add(lambda _: stagger(path)), cleanup, 9)
         case kind, children:
             branches = [
                 TryCatch()
@@ -191,7 +199,9 @@ async def read(node, path, scope, world):
             finally:
                 try:
                     with trio.CancelScope(shield=True):
-                        await each(cleanup or [], scope, 9)
+                        if cleanup is not None:
+                            await stagger(path)
+                            await each(cleanup, scope, 9)
                 except Exception:
                     if trio.current_effective_deadline() != -math.inf:
                         raise
