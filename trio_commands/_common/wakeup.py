@@ -37,7 +37,7 @@ class Wakeup:
 
 
 class Broadcast:
-    """A `Wakeup` for any number of tasks, at half the cost of a `ParkingLot`."""
+    """A `Wakeup` for any number of tasks, lighter than a `ParkingLot`."""
 
     __slots__ = ("sleepers",)
 

@@ -64,9 +64,9 @@ class Frame:
         "task",
     )
 
-    def __init__(
-        self, section: Section, parent: Frame | None, run: RunState, nursery: trio.Nursery
-    ) -> None:
+    nursery: trio.Nursery  # For background steps: the innermost executor's.
+
+    def __init__(self, section: Section, parent: Frame | None, run: RunState) -> None:
         self.depth: int = 0 if parent is None else parent.depth + 1
         if self.depth > MAX_DEPTH:
             raise RuntimeError(TOO_DEEP)
@@ -74,7 +74,6 @@ class Frame:
         self.section = section
         self.parent = parent
         self.run = run
-        self.nursery = nursery  # The innermost executor's.
         self.taps: trio.Nursery = parent.taps if parent and parent.run is run else run.taps
         self.task: Task | None = current_task()  # None once it has ended.
         self.entry: Entry | None = None
@@ -83,7 +82,9 @@ class Frame:
         self.handled = sys.exception()
 
     def child(self, section: Section) -> Frame:
-        return Frame(section, self, self.run, self.nursery)
+        frame = Frame(section, self, self.run)
+        frame.nursery = self.nursery
+        return frame
 
     def frozen(self) -> Frame:
         """A copy that stays at this step, for a task that goes on after the chain has moved on."""

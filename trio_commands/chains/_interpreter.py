@@ -19,6 +19,7 @@ from trio_commands._common.events import (
     enclosing_id,
     new_id,
 )
+from trio_commands._common.nurseries import BareNursery
 from trio_commands.chains._context import Context
 from trio_commands.chains._failures import handling
 from trio_commands.chains._frame import STEPS_BETWEEN_CHECKS, Frame, current_frame
@@ -73,6 +74,16 @@ async def run_section(
     finally:
         frame.task = None
         current_frame.reset(token)
+
+
+async def run_in_nursery(
+    frame: Frame, ctx: Context, entries: Iterable[Entry], passes: Passes = (None,)
+) -> None:
+    """`run_section`, with a nursery of its own for the background steps, which end with it."""
+    async with BareNursery() as frame.nursery:
+        await run_section(frame, ctx, entries, passes)
+        if frame.nursery.child_tasks:
+            frame.nursery.cancel_scope.cancel()
 
 
 def run_child(parent: Frame, section: Section, ctx: Context) -> Awaitable[None]:

@@ -15,7 +15,7 @@ from trio_commands.chains._context import Context, current_scope
 from trio_commands.chains._failures import ChainInterrupted, log_dropped, shorten_traceback
 from trio_commands.chains._feed import Feed, Supply
 from trio_commands.chains._frame import Frame, RunState
-from trio_commands.chains._interpreter import run_section
+from trio_commands.chains._interpreter import run_in_nursery
 from trio_commands.chains._structure import Section, Step
 
 
@@ -127,11 +127,8 @@ async def run_executor(
 ) -> None:
     token = current_scope.set(scope)
     try:
-        async with BareNursery() as nursery:
-            feed.frame = Frame(section, parent, state, nursery)
-            await run_section(feed.frame, scope, feed, feed.passes())
-            if nursery.child_tasks:
-                nursery.cancel_scope.cancel()  # Background steps end with their executor.
+        feed.frame = Frame(section, parent, state)
+        await run_in_nursery(feed.frame, scope, feed, feed.passes())
     finally:
         feed.close()
         current_scope.reset(token)

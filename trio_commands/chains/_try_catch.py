@@ -20,7 +20,7 @@ from trio_commands.chains._failures import (
     logger,
 )
 from trio_commands.chains._frame import Frame, enclosing_frame
-from trio_commands.chains._interpreter import run_child, run_section
+from trio_commands.chains._interpreter import run_child, run_in_nursery
 from trio_commands.chains._structure import Block, Section, check_variable
 
 
@@ -112,9 +112,8 @@ class TryCatch(Block):
 async def _run_apart(parent: Frame, section: Section, ctx: Context) -> None:
     """Give wiretaps and background steps nurseries inside the shield: the run's are cancelled."""
     frame = parent.child(section)
-    async with BareNursery(patient=True) as frame.taps, BareNursery() as frame.nursery:
-        await run_section(frame, ctx, section.entries)
-        frame.nursery.cancel_scope.cancel()
+    async with BareNursery(patient=True) as frame.taps:
+        await run_in_nursery(frame, ctx, section.entries)
 
 
 class _Shield:

@@ -7,7 +7,6 @@ from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
 from trio_commands._common.callables import call_user, name_of
 from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, describe, leaves
-from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_count, check_duration
 from trio_commands.chains._context import Context, current_scope
 from trio_commands.chains._failures import (
@@ -18,7 +17,7 @@ from trio_commands.chains._failures import (
     logger,
 )
 from trio_commands.chains._frame import Frame, enclosing_frame
-from trio_commands.chains._interpreter import run_section
+from trio_commands.chains._interpreter import run_in_nursery, run_section
 from trio_commands.chains._structure import (
     Entry,
     Predicate,
@@ -135,10 +134,7 @@ def wiretap(step: Step) -> Step:
     async def task(parent: Frame, snapshot: Context) -> None:
         current_scope.set(snapshot)
         try:
-            async with BareNursery() as nursery:  # For its own background steps.
-                frame = Frame(Section("wiretap"), parent, parent.run, nursery)
-                await run_section(frame, snapshot, [Entry(step, None, 0)])
-                nursery.cancel_scope.cancel()
+            await run_in_nursery(parent.child(Section("wiretap")), snapshot, [Entry(step, None, 0)])
         except Exception:
             logger.exception("wiretap %r failed", name_of(step))
 

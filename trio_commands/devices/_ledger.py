@@ -80,8 +80,8 @@ class Ledger:
             earlier.is_over = True
             if not earlier.was_read:  # Its frames are still wanted, a half-received one too.
                 first_frame = earlier.first_frame
-        reply.first_frame, reply.written_at = first_frame, now
-        self.owed.append(reply)
+        reply.first_frame = first_frame
+        self.owe(reply, now)
 
     def route(self, frame: bytes, number: int, is_event: bool) -> Reply | None:
         """Give a frame to the oldest reply that wants it."""
@@ -120,10 +120,9 @@ class Ledger:
                 if reply.is_last is None:
                     reply.claim = None  # Or it would swallow those events for ever.
 
-    def owe(self, debt: Reply, now: float) -> None:
-        """Enter a debt that no request has declared."""
-        debt.written_at = now
-        self.owed.append(debt)
+    def owe(self, reply: Reply, now: float) -> None:
+        reply.written_at = now
+        self.owed.append(reply)
 
     def owe_unknown(self, now: float) -> None:
         self.owe(Reply(None, accept=None, is_last=None), now)

@@ -1,7 +1,7 @@
 """Reading and writing a plain socket without waiting, which `trio.SocketStream` cannot do.
 
-It halves the CPU time of a request. A write that the kernel takes whole, in one call, cannot be
-cut short, so it needs no task and no deadline. And what has arrived can be read before a request
+It saves a third of a request's CPU time. A write that the kernel takes whole, in one call, cannot
+be cut short, so it needs no task or deadline. And what has arrived can be read before a request
 goes out, so that it cannot pass for the reply.
 """
 
