@@ -209,3 +209,11 @@ async def test_polling_a_future_leaves_one_callback():
 async def test_a_coroutine_made_off_the_trio_thread_is_refused():
     with pytest.raises(TypeError, match="gave a coroutine"):
         await value_of(on_event_queue(lambda fn: fn(), lambda _: trio.sleep(1)))
+
+
+@pytest.mark.real_time
+async def test_a_wiretap_in_a_thread_uses_its_limiter_and_is_waited_for():
+    limiter, seen = trio.CapacityLimiter(1), []
+    tap = in_thread(lambda ctx: seen.append((ctx["n"], limiter.borrowed_tokens)), limiter=limiter)
+    await CommandExecutor(wiretap(tap), lambda ctx: ctx.set("n", 2)).run({"n": 1})
+    assert seen == [(1, 1)]

@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -26,7 +27,7 @@ from trio_commands import (
     open_processor,
     open_queue,
 )
-from trio_commands.chains import ChainInterrupted, CommandExecutor, manual
+from trio_commands.chains import ChainInterrupted, CommandExecutor, conditional, manual, retry
 from trio_commands.devices import Delimited, open_device
 from trio_commands.testing import FakeDevice, check_invariants
 
@@ -325,3 +326,25 @@ async def test_no_step_starts_once_a_threads_interrupt_has_returned(log):
     with pytest.raises(ChainInterrupted):
         await CommandExecutor(lambda ctx: on_a_new_thread(ctx.interrupt), log).run()
     assert log == []
+
+
+@pytest.mark.parametrize("wrapper", ["conditional", "retry"])
+async def test_no_wrapped_step_starts_after_a_threads_interrupt_either(wrapper, log, caplog):
+    def attempt(ctx):
+        log("attempt")
+        on_a_new_thread(ctx.interrupt)
+        raise OSError
+
+    def predicate(ctx):
+        with suppress(OSError):
+            attempt(ctx)
+        return True
+
+    step = (
+        conditional(predicate, log)
+        if wrapper == "conditional"
+        else retry(attempt, on=OSError, backoff=0)
+    )
+    with pytest.raises(ChainInterrupted):
+        await CommandExecutor(step).run()
+    assert log.names == ["attempt"]

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Self
 
-from trio.lowlevel import checkpoint_if_cancelled
-
 from trio_commands._common.callables import call_user, name_of
 from trio_commands.chains._context import Context
-from trio_commands.chains._frame import enclosing_frame
+from trio_commands.chains._frame import check_for_stop, enclosing_frame
 from trio_commands.chains._interpreter import run_child
 from trio_commands.chains._structure import Block, Predicate, Section, check_takes_one
 
@@ -34,7 +32,7 @@ class Choice(Block):
         for predicate, section in zip(self._predicates, self._sections, strict=True):
             if predicate is None or await call_user(predicate, ctx):
                 return await run_child(enclosing_frame(), section, ctx)
-            await checkpoint_if_cancelled()
+            await check_for_stop()
 
     def _open(self, predicate: Predicate | None, label: str) -> Self:
         if self._predicates and self._predicates[-1] is None:

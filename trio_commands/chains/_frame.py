@@ -145,6 +145,12 @@ def calling_frame() -> Frame | None:
     return frame if frame is not None and frame.task is current_task() else None
 
 
+def check_for_stop() -> Awaitable[None]:
+    """`RunState.check` for a wrapper, which may also be called outside any chain."""
+    frame = current_frame.get()
+    return checkpoint_if_cancelled() if frame is None else frame.run.check()
+
+
 def enclosing_frame() -> Frame:
     if (frame := current_frame.get()) is None:
         raise RuntimeError("this step works only in a chain: use `await CommandExecutor(it).run()`")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import trio
-from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.callables import call_user, name_of
 from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, describe, leaves
@@ -16,7 +16,7 @@ from trio_commands.chains._failures import (
     handling,
     logger,
 )
-from trio_commands.chains._frame import Frame, enclosing_frame
+from trio_commands.chains._frame import Frame, check_for_stop, enclosing_frame
 from trio_commands.chains._interpreter import run_in_nursery, run_section
 from trio_commands.chains._structure import (
     Entry,
@@ -48,7 +48,7 @@ def conditional(predicate: Predicate, step: Step, otherwise: Step | None = None)
 
     async def run(ctx: Context) -> object:
         chosen = step if await call_user(predicate, ctx) else otherwise
-        await checkpoint_if_cancelled()
+        await check_for_stop()
         return None if chosen is None else await call_user(chosen, ctx)
 
     steps = [step] if otherwise is None else [step, otherwise]
@@ -99,7 +99,7 @@ def retry(
                 logger.info("retrying step %r after %s", name_of(step), describe(error))
                 with handling(error):
                     await trio.sleep(delay)
-                    await checkpoint_if_cancelled()
+                    await check_for_stop()
             delay *= 2
         return await call_user(step, ctx)
 
