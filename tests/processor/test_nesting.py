@@ -135,6 +135,24 @@ async def test_an_error_in_a_blocks_cancelled_nursery_is_not_lost(late, raised, 
     assert [type(error) for error in group.exceptions] == [late]
 
 
+@pytest.mark.parametrize("kind", [OSError, StopIteration, StopAsyncIteration, SystemExit])
+async def test_a_blocks_error_comes_out_untouched(kind):
+    async with open_queue() as processor:
+        with pytest.raises(kind) as caught:
+            async with processor.exclusive(watchdog=1):
+                raise kind
+    assert (len(caught.traceback), caught.value.__context__) == (1, None)
+
+
+async def test_a_block_that_a_listener_cancels_at_its_start_never_runs(log):
+    async with open_queue() as processor:
+        processor.add_listener(lambda command: command.state is State.RUNNING and command.cancel())
+        with pytest.raises(CommandCancelled):
+            async with processor.exclusive(watchdog=1):
+                log("block")
+    assert log == []
+
+
 async def test_the_turn_is_released_even_if_aexit_is_never_awaited():
     async with open_queue() as processor:
         block = processor.exclusive(watchdog=1)

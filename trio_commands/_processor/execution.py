@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import Token
 from math import inf
 
 import outcome
@@ -16,78 +15,61 @@ from trio_commands._processor.job import Failure, Job, logger, running_job
 from trio_commands._processor.kinds import NO_RESULT, FunctionCommand
 from trio_commands._processor.state import ABORTED, CANCELLED, FINISHED, RUNNING, WATCHDOG
 
-Tokens = tuple[Token[Job | None], Token[int | None] | None]
-
 
 @enable_ki_protection
 async def execute(job: Job, task: Task) -> None:
     """Run a job that has left the line. Only cancellation and the like escape, never a failure."""
-    command, has_begun, is_raised = job.command, False, False
-    tokens = take_turn(job, task)
+    turn, command, has_begun, is_raised = job.turn, job.command, False, False
+    publisher = turn.publisher
+    turn.take(job, task)
+    job_token = running_job.set(job)
+    id_token = enclosing_id.set(job.id) if publisher.observers else None
     try:
         try:
             with job.arm():
-                announce_start(job)
+                publisher.publish(job, RUNNING)
+                if turn.queue.visitors:
+                    turn.admit_visitors()
                 if has_begun := job.verdict is None:  # A listener may have ended it.
                     value = await command._perform()
                     if value is not NO_RESULT and not job.decide(FINISHED, value):
                         job.late_outcome = outcome.Value(value)
-        except BaseException as error:
-            if not note_error(job, error):
-                raise
+        except Exception as error:
+            _note_failure(job, error)
+        except BaseException:
+            job.decide(CANCELLED, "was cancelled with the task that ran it")
+            raise
         finally:
             if job.verdict is None:
-                note_timeout(job)
-            may_have_hook = has_begun and type(command) is not FunctionCommand
+                job.verdict, job.result = WATCHDOG, job.timeout()
+            may_have_hook = type(command) is not FunctionCommand and has_begun
             if may_have_hook and (hook := command._hook_after(job.verdict)):
                 await _run_hook(job, hook)
         is_raised = job.context is None
     finally:
-        end(job, tokens, is_raised)
+        running_job.reset(job_token)
+        if id_token is not None:
+            enclosing_id.reset(id_token)
+        _end(job, is_raised)
 
 
-def take_turn(job: Job, task: Task) -> Tokens:
-    turn = job.turn
-    turn.take(job, task)
-    return running_job.set(job), enclosing_id.set(job.id) if turn.publisher.observers else None
-
-
-def announce_start(job: Job) -> None:
-    turn = job.turn
-    turn.publisher.publish(job, RUNNING)
-    if turn.queue.visitors:
-        turn.admit_visitors()
-
-
-def note_error(job: Job, error: BaseException) -> bool:
-    """True if the error is a failure, and is now the job's. Anything else must go on."""
-    if not isinstance(error, Exception):
-        job.decide(CANCELLED, "was cancelled with the task that ran it")
-        return False
-    if not job.decide(ABORTED, Failure(error, error.__traceback__)):
-        job.late_outcome = outcome.Error(error)
-        logger.error("command %r raised after its ending was decided", job.name, exc_info=error)
-    return True
-
-
-def note_timeout(job: Job) -> None:
-    job.verdict, job.result = WATCHDOG, job.timeout()
-
-
-def end(job: Job, tokens: Tokens, is_raised: bool) -> None:
+def _end(job: Job, is_raised: bool) -> None:
     """Release the turn and publish the verdict. A failure that nobody will raise is logged."""
-    assert job.verdict is not None
-    turn = job.turn
-    running_job.reset(tokens[0])
-    if tokens[1] is not None:
-        enclosing_id.reset(tokens[1])
+    turn, verdict = job.turn, job.verdict
+    assert verdict is not None
     job.scope = None
-    if job.verdict is not FINISHED or job.options.delay_before_next:
+    if verdict is not FINISHED or job.options.delay_before_next:
         turn.gate.close_behind(job)
         if not is_raised:
             job.log_failure()
     turn.release()
-    turn.publisher.publish(job, job.verdict)
+    turn.publisher.publish(job, verdict)
+
+
+def _note_failure(job: Job, error: Exception) -> None:
+    if not job.decide(ABORTED, Failure(error, error.__traceback__)):
+        job.late_outcome = outcome.Error(error)
+        logger.error("command %r raised after its ending was decided", job.name, exc_info=error)
 
 
 async def _run_hook(job: Job, hook: Callable[[], object]) -> None:

@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
 from dataclasses import dataclass
-from functools import partial
 from threading import get_ident
 from typing import Any, TypeVar, TypeVarTuple, Unpack, overload
 
@@ -23,13 +22,14 @@ from trio_commands._common.callables import check_plain
 from trio_commands._common.events import Observer
 from trio_commands._common.wakeup import Wakeup
 from trio_commands._processor.command import Command
+from trio_commands._processor.exclusive import Exclusive
 from trio_commands._processor.execution import execute
 from trio_commands._processor.futures import CLOSED, Inbox
-from trio_commands._processor.inline import Exclusive, may_skip_line, wait_for_turn
-from trio_commands._processor.job import Job, subscribe
-from trio_commands._processor.options import CommandOptions, Options, TurnOptions
+from trio_commands._processor.inline import wait_for_turn
+from trio_commands._processor.job import Job
+from trio_commands._processor.options import CommandOptions, TurnOptions
 from trio_commands._processor.state import ABORTED, CANCELLED, FINISHED, RUNNING, WATCHDOG
-from trio_commands._processor.submission import make_block_job, make_job, unclaim
+from trio_commands._processor.submission import make_job, unclaim
 from trio_commands._processor.turn import Turn
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ class CommandProcessor:
         job = make_job(work, args, options, turn, None)
         task = current_task()
         task.custom_sleep_data = job
-        if not may_skip_line(job):
+        if job.verdict is not None or not turn.may_skip_line():
             await wait_for_turn(job)
         await execute(job, task)
         if task.custom_sleep_data is job:  # It never waited, and we owe a checkpoint.
@@ -96,7 +96,7 @@ class CommandProcessor:
     ) -> AbstractAsyncContextManager[Command[None], None]:
         """`async with`: the block is one command, and the commands in it are nested."""
         given = {"name": "exclusive", "watchdog": watchdog, **options}
-        return Exclusive(partial(self._make_block_job, self._turn.defaults.updated(given)))
+        return Exclusive(self._level, self._turn.defaults.updated(given))
 
     @overload
     async def enqueue(
@@ -245,13 +245,13 @@ class CommandProcessor:
         """Call `listener(command)` on every transition, from PENDING on. Returns its remover."""
         self._turn.home.require("processor.add_listener")
         check_plain("a listener", listener)
-        return subscribe(self._turn.publisher.listeners, listener)
+        return self._turn.publisher.add_listener(listener)
 
     def add_observer(self, observer: Observer) -> Callable[[], None]:
         """Call `observer(event)` for every `Event` of this processor. Returns its remover."""
         self._turn.home.require("processor.add_observer")
         check_plain("an observer", observer)
-        return subscribe(self._turn.publisher.observers, observer)
+        return self._turn.publisher.add_observer(observer)
 
     # Shared by the ways of submitting
 
@@ -268,9 +268,6 @@ class CommandProcessor:
         if turn is top:
             self._check_open(method)
         return turn
-
-    def _make_block_job(self, options: Options) -> Job:
-        return make_block_job(options, self._level("processor.exclusive"))
 
     async def _wait_for_room(self, job: Job) -> None:
         turn, admitted = self._turn, Wakeup()

@@ -9,7 +9,7 @@ from typing import Any
 
 from trio_commands._common.errors import reraise
 from trio_commands._common.events import Admission, Event, EventKind, Observer, emit
-from trio_commands._processor.job import Job, Listener, logger
+from trio_commands._processor.job import Job, Listener, logger, subscribe
 from trio_commands._processor.state import FINISHED, PENDING, RUNNING, TRANSITIONS, State
 
 _KINDS = {state: EventKind[state.name] for state in State}
@@ -26,15 +26,24 @@ class Publisher:
         self.listeners: dict[object, Listener] = {}
         self.observers: dict[object, Observer] = {}
         self.counts = dict.fromkeys(State, 0)
+        self.may_be_heard = False  # Stays true for one round after the last subscriber has left.
         self._backlog: deque[tuple[Context, Job, State, Admission | None]] = deque()
         self._in_round = False
         self._escaping: BaseException | None = None
+
+    def add_listener(self, listener: Listener) -> Callable[[], None]:
+        self.may_be_heard = True
+        return subscribe(self.listeners, listener)
+
+    def add_observer(self, observer: Observer) -> Callable[[], None]:
+        self.may_be_heard = True
+        return subscribe(self.observers, observer)
 
     def publish(
         self, job: Job, state: State, admission: Admission | None = None, tell: bool = True
     ) -> None:
         """Make a transition. One that somebody must hear of comes back here, from its round."""
-        if tell and (self._in_round or self.listeners or self.observers or job.listeners):
+        if (self.may_be_heard or job.listeners) and tell:
             self._hold_rounds(job, state, admission)
         elif state is not PENDING:
             assert state in TRANSITIONS[job.state], f"{job.state} cannot become {state}"
@@ -57,7 +66,7 @@ class Publisher:
         if self._in_round:
             self._backlog.append((copy_context(), job, state, admission))
             return
-        self._in_round = True
+        self._in_round = self.may_be_heard = True
         try:
             self._announce(job, state, admission)
             while self._backlog:
@@ -65,6 +74,7 @@ class Publisher:
                 context.run(self._announce, *transition)  # type: ignore[arg-type]
         finally:
             self._in_round = False
+            self.may_be_heard = bool(self.listeners or self.observers)
         if self._escaping is not None:
             escaping, self._escaping = self._escaping, None
             reraise(escaping)

@@ -17,7 +17,7 @@ from trio_commands._processor.kinds import (
     FunctionCommand,
     not_async,
 )
-from trio_commands._processor.options import NO_OPTIONS, Options
+from trio_commands._processor.options import NO_OPTIONS
 from trio_commands._processor.turn import Turn
 
 _ATTRIBUTE_OPTIONS = ("watchdog", "delay_before_next")
@@ -41,13 +41,6 @@ def make_job(
     command._args = args
     options = turn.defaults.updated(given) if given else turn.defaults
     command._job = job = Job(command, options, turn, context)
-    return job
-
-
-def make_block_job(options: Options, turn: Turn) -> Job:
-    """A job whose body is an `async with` block."""
-    command: Command[None] = object.__new__(Command)
-    command._job = job = Job(command, options, turn, None)
     return job
 
 

@@ -79,7 +79,8 @@ class Turn:
             line.append(job, 0)  # With no key, timer or preemption, that is all there is to do.
             if line.first is job:
                 self.nudge()
-            self.publisher.publish(job, PENDING)
+            if self.publisher.may_be_heard:
+                self.publisher.publish(job, PENDING)
         elif queue.has_room_for(job):
             self._start_timer(job)
             self._accept(job)
@@ -143,6 +144,10 @@ class Turn:
             and not self.paused
             and (self.gate.is_clear or self.gate.is_open(self))
         )
+
+    def may_skip_line(self) -> bool:
+        """With the turn free and nobody to hear of it, joining the line would change nothing."""
+        return not self.publisher.may_be_heard and self.is_free()
 
     def next_job(self) -> Job | None:
         """The job that will start once the gate is open, unless the turn is held."""
