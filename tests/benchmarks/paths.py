@@ -6,7 +6,7 @@ from functools import partial
 
 import trio
 
-from tests.benchmarks import chains, processor, threads
+from tests.benchmarks import chains, conversations, processor, threads
 from tests.benchmarks.harness import best_of, noop
 from trio_commands import (
     Command,
@@ -200,6 +200,7 @@ PATHS = {
         6000,
         decoding(Delimited(b"\r\n"), lambda n: b"x" * 16 * n, 16),
     ),
+    **conversations.PATHS,
 }
 
 

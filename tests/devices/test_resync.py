@@ -180,6 +180,25 @@ async def test_send_now_goes_between_writes_and_one_not_begun_is_withdrawn(nurse
     assert line.written == [b"now\na longer one\n"]
 
 
+@pytest.mark.parametrize("ending", [trio.ClosedResourceError, trio.TooSlowError])
+async def test_a_waiting_send_ends_cleanly_when_another_task_ends_its_exchange(ending, nursery):
+    async def send():
+        with pytest.raises(ending), trio.fail_after(0.2):
+            await x.send(b"withdrawn")
+        ended.append(trio.current_time())
+
+    line, ended = Scripted(), []
+    line.byte_takes = 0.125
+    async with opened(line.connect) as device, device.exchange() as x:
+        nursery.start_soon(device.send_now, b"now")
+        await wait_all_tasks_blocked()
+        nursery.start_soon(send)
+        await trio.sleep(0.1)
+        x.done()
+        await trio.sleep(0.2 if ending is trio.TooSlowError else 0)
+    assert (line.written, ended) == ([b"now\n"], [0.2 if ending is trio.TooSlowError else 0.1])
+
+
 @pytest.mark.parametrize("method", ["send", "request", "send_now"])
 async def test_after_a_cut_write_nothing_goes_out_until_the_user_says_so(method):
     line = Scripted()

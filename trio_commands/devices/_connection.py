@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 
 import trio
@@ -22,14 +22,18 @@ CUT = (
 
 
 class Write:
-    __slots__ = ("data", "is_done", "reply", "timeout", "wakeup")
+    __slots__ = ("data", "is_done", "is_withdrawn", "reply", "timeout", "wakeup")
 
-    def __init__(self, data: bytes, timeout: float, reply: Reply | None = None) -> None:
+    def __init__(self, data: bytes, timeout: float, reply: Reply | None) -> None:
         self.data = data
         self.timeout = timeout
         self.reply = reply
-        self.is_done = False
-        self.wakeup = Wakeup()
+        self.is_done = self.is_withdrawn = False
+        self.wakeup: Wakeup | None = None  # Made only if somebody has to wait.
+
+    def wake(self) -> None:
+        if self.wakeup is not None:
+            self.wakeup.wake()
 
 
 class Connection:
@@ -52,41 +56,47 @@ class Connection:
         self._on_news = on_news
         self._on_trouble = on_trouble
         self._now = trio.lowlevel.current_clock().current_time
-        self._writes: deque[Write] = deque()
+        self._writes: OrderedDict[Write, None] = OrderedDict()
         self._writing: Write | None = None
         self._writer = Wakeup()
         self._flushed = Broadcast()
         self._scope = trio.CancelScope()
 
-    def start(self, write: Write) -> None:
-        if self._shortcut is not None and write.reply is not None and not self.is_closed:
+    def start(self, data: bytes, timeout: float, reply: Reply | None = None) -> Write:
+        if self._shortcut is not None and reply is not None and not self.is_closed:
             self._read_at_once(self._shortcut)
         self.check()
+        write = Write(data, timeout, reply)
         if self._shortcut is not None and self._writing is None and not self._writes:
             self._begin(write)
         else:
-            self._writes.append(write)
+            self._writes[write] = None
         if not write.is_done:
             self._writer.wake()
+        return write
 
-    def withdraw(self, write: Write) -> bool:
+    def withdraw(self, write: Write) -> None:
         """Take a write back if it has not begun."""
-        if is_waiting := write in self._writes:
-            self._writes.remove(write)
-        return is_waiting
+        if write in self._writes:
+            del self._writes[write]
+            write.is_withdrawn = True
+            write.wake()
 
     async def finish(self, write: Write) -> None:
-        while not write.is_done:
-            self.check()
-            await write.wakeup.wait()
-
-    @enable_ki_protection
-    async def write(self, write: Write) -> None:
-        self.start(write)
+        """Wait for a write. Giving up withdraws it."""
+        write.wakeup = Wakeup()
         try:
-            await self.finish(write)
+            while not write.is_done:
+                self.check()
+                if write.is_withdrawn:
+                    raise trio.ClosedResourceError("nothing was sent, as its exchange has ended")
+                await write.wakeup.wait()
         finally:
             self.withdraw(write)
+
+    @enable_ki_protection
+    async def write(self, data: bytes, timeout: float) -> None:
+        await self.finish(self.start(data, timeout))
 
     async def flush(self) -> None:
         """Wait until nothing is being written."""
@@ -156,7 +166,7 @@ class Connection:
             if self._writing is not None:
                 await self._send(self._writing)
             elif self._writes:
-                self._begin(self._writes.popleft())
+                self._begin(self._writes.popitem(last=False)[0])
             else:
                 self._flushed.wake()
                 await self._writer.wait()
@@ -181,7 +191,7 @@ class Connection:
 
     def _complete(self, write: Write) -> None:
         self._writing, write.is_done = None, True
-        write.wakeup.wake()
+        write.wake()
 
     def _break(self, error: Exception) -> None:
         if not isinstance(error, FramingError):
@@ -193,7 +203,7 @@ class Connection:
         self.trouble = why
         for write in (self._writing, *self._writes):
             if write is not None:
-                write.wakeup.wake()
+                write.wake()
         self._writes.clear()
         self._flushed.wake()
         self._on_trouble(self)

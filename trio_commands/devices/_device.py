@@ -2,28 +2,23 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager
-from types import TracebackType
 from typing import Any, Unpack
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands import (
-    Command,
-    CommandOptions,
-    CommandProcessor,
-    CommandTimeoutError,
-)
+from trio_commands import CommandOptions, CommandProcessor, CommandTimeoutError
 from trio_commands._common.callables import check_plain
 from trio_commands._common.home import current_home
-from trio_commands.devices._connection import Write
-from trio_commands.devices._exchange import Exchange, check_accept, request, send
+from trio_commands.devices._exchange import Exchange, ExchangeBlock
 from trio_commands.devices._framing import check_bytes
 from trio_commands.devices._ledger import FrameTest, always
 from trio_commands.devices._link import Link
 from trio_commands.devices._recovery import Recovery
+from trio_commands.devices._requester import Requester
 
 
 class Device:
@@ -34,6 +29,7 @@ class Device:
         self.events: trio.abc.ReceiveChannel[bytes] = link.intake.events.channel
         self._link = link
         self._recovery = recovery
+        self._requester = Requester(link, recovery)
         self._home = current_home()
 
     def __repr__(self) -> str:
@@ -66,8 +62,8 @@ class Device:
         if prompt is not None:
             prompt = check_bytes("prompt", prompt)
         given: Any = {"name": "exchange", "watchdog": self._link.watchdog, **options}
-        exclusive = self.processor.exclusive(**given)
-        return _ExchangeBlock(exclusive, self._exchange_for(options, claim, prompt))
+        exchange = Exchange(self._link, self._requester, given["watchdog"], claim, prompt)
+        return ExchangeBlock(self.processor.exclusive(**given), exchange)
 
     async def request(
         self, payload: bytes, *, accept: FrameTest | None = None, **options: Unpack[CommandOptions]
@@ -85,12 +81,13 @@ class Device:
     ) -> list[bytes]:
         """Write the payload, and return the frames up to and with the one that `is_last`."""
         check_plain("is_last", is_last)
-        return await self._ask(payload, accept, is_last, options)
+        return list(await self._ask(payload, accept, is_last, options))
 
     async def send(self, payload: bytes, **options: Unpack[CommandOptions]) -> None:
         """Write a payload that the device never answers."""
         data = self._link.framing.encode(payload)
-        await self.processor.run(send, self._exchange_for(options), data, **options)
+        watchdog = options.get("watchdog", self._link.watchdog)
+        await self.processor.run(self._requester.send, data, watchdog, **options)
 
     async def send_now(self, payload: bytes) -> None:
         """Write a payload that is never answered and cannot wait: with no turn, and no resync."""
@@ -101,7 +98,7 @@ class Device:
             raise trio.ClosedResourceError("the device is closed: use it inside its block")
         await trio.lowlevel.checkpoint()
         with trio.move_on_after(link.watchdog):
-            return await link.connection.write(Write(data, link.watchdog))
+            return await link.connection.write(data, link.watchdog)
         raise CommandTimeoutError(f"send_now passed its watchdog of {link.watchdog:g} s")
 
     @enable_ki_protection
@@ -115,41 +112,9 @@ class Device:
 
     def _ask(
         self, payload: bytes, accept: FrameTest | None, is_last: FrameTest, options: CommandOptions
-    ) -> Coroutine[Any, Any, list[bytes]]:
-        check_accept(self._recovery.resync, accept)
+    ) -> Coroutine[Any, Any, deque[bytes]]:
+        self._requester.check_accept(accept)
         data = self._link.framing.encode(payload)  # First, so that a bad one costs no turn.
-        exchange = self._exchange_for(options)
-        return self.processor.run(request, exchange, data, accept, is_last, **options)
-
-    def _exchange_for(
-        self, options: CommandOptions, claim: FrameTest | None = None, prompt: bytes | None = None
-    ) -> Exchange:
         watchdog = options.get("watchdog", self._link.watchdog)
-        return Exchange(self._link, self._recovery, watchdog, claim, prompt)
-
-
-class _ExchangeBlock:
-    def __init__(
-        self,
-        exclusive: AbstractAsyncContextManager[Command[None], None],
-        exchange: Exchange,
-    ) -> None:
-        self._exclusive = exclusive
-        self._exchange = exchange
-
-    @enable_ki_protection
-    async def __aenter__(self) -> Exchange:
-        await self._exclusive.__aenter__()
-        self._exchange._open()
-        return self._exchange
-
-    # Not `async def`: Ctrl-C could land between that call and its await, and keep the turn.
-    @enable_ki_protection
-    def __aexit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> Coroutine[Any, Any, None]:
-        self._exchange._close(is_cut_short=error is not None)
-        return self._exclusive.__aexit__(kind, error, traceback)
+        request = self._requester.request
+        return self.processor.run(request, data, accept, is_last, watchdog, **options)

@@ -1,25 +1,24 @@
-"""One conversation with a device, while a command holds the line."""
+"""A conversation of many sends and receives, while one command holds the line."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from math import inf
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractAsyncContextManager
+from types import TracebackType
 from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands import Command, RecoveryError, current_command
+from trio_commands import Command
 from trio_commands._common.callables import check_plain
-from trio_commands._common.errors import describe, reraise
 from trio_commands.devices._connection import Connection, Write
 from trio_commands.devices._framing import check_bytes
-from trio_commands.devices._intake import log_stray, log_unwanted, logger
+from trio_commands.devices._intake import log_stray, log_unwanted
 from trio_commands.devices._ledger import FrameTest, Reply
 from trio_commands.devices._link import Link
-from trio_commands.devices._recovery import Recovery
-from trio_commands.devices._resync import Resync, Tagged
+from trio_commands.devices._requester import Requester, discard
 
 
 class Exchange:
@@ -31,13 +30,13 @@ class Exchange:
     def __init__(
         self,
         link: Link,
-        recovery: Recovery,
+        requester: Requester,
         watchdog: float,
-        claim: FrameTest | None = None,
-        prompt: bytes | None = None,
+        claim: FrameTest | None,
+        prompt: bytes | None,
     ) -> None:
         self._link = link
-        self._recovery = recovery
+        self._requester = requester
         self._watchdog = watchdog
         self._claim = claim
         self._prompt = prompt
@@ -60,17 +59,18 @@ class Exchange:
         lets the device get back in step if the exchange is cut short.
         """
         self._check_open()
-        check_accept(self._recovery.resync, accept)
+        self._requester.check_accept(accept)
         if is_last is not None:
             check_plain("is_last", is_last)
         data = check_bytes("payload", payload) if raw else self._link.framing.encode(payload)
         await trio.lowlevel.checkpoint()
-        write = await self._start(data, Reply(self, accept, is_last, self._claim))
+        await self._clear_the_line()
+        write = self._start(data, reply := Reply(self, accept, is_last, self._claim))
         try:
             await self._connection.finish(write)
         finally:
-            if self._connection.withdraw(write):
-                self._replies.pop()
+            if write.is_withdrawn and reply in self._replies:
+                self._replies.remove(reply)
 
     @enable_ki_protection
     async def receive(self) -> bytes:
@@ -97,23 +97,21 @@ class Exchange:
         self._is_guessing = False
         self._discard_replies()
 
-    def _open(self) -> None:
-        """Called once its command has the turn."""
-        command = current_command()
-        assert command is not None
+    def _open(self, command: Command[Any]) -> None:
         self.command, self._connection = command, self._link.connection
 
-    async def _start(self, data: bytes, reply: Reply | None) -> Write:
+    async def _clear_the_line(self) -> None:
         if self._link.ledger.owed:
-            await self._clear_the_line()
-        timeout = max(self._link.watchdog, self.command.deadline - trio.current_time())
-        self._connection.start(write := Write(data, timeout, reply))
-        self._link.intake.prompt = self._prompt
+            await self._requester.clear_the_line(self, self.command, self._watchdog)
+            if self._last_write is None:
+                self._connection = self._link.connection  # A resync may have opened another.
+
+    def _start(self, data: bytes, reply: Reply) -> Write:
+        write = self._requester.start(self._connection, data, reply, self._prompt, self.command)
         self._last_write = write
-        if reply is not None:
-            if self._replies and self._replies[-1].is_last is None:
-                self._end_open_reply(self._replies[-1])
-            self._replies.append(reply)
+        if self._replies and self._replies[-1].is_last is None:
+            self._end_open_reply(self._replies[-1])
+        self._replies.append(reply)
         return write
 
     async def _next_frame(self, reply: Reply) -> bytes | None:
@@ -125,32 +123,13 @@ class Exchange:
                 return None
             self._connection.check()
             await self._link.news.wait()
-        error, reply.error = reply.error, None
-        reraise(error)
-
-    async def _clear_the_line(self) -> None:
-        if any(reply.owner not in (self, None) for reply in self._link.ledger.owed):
-            raise RuntimeError(
-                "another exchange on this device still expects frames: "
-                "use its send() and receive(), or call its done() first"
-            )
-        if self._link.ledger.has_debt:
-            self.command.reset_watchdog(inf)  # A resync has recover_timeout instead.
-            try:
-                await self._recovery.recover_within_command()
-            except Exception as error:
-                message = f"nothing was sent, because recovery failed: {describe(error)}"
-                raise RecoveryError(message, self.command) from error
-            finally:
-                self.command.reset_watchdog(self._watchdog)
-            if self._last_write is None:
-                self._connection = self._link.connection  # The resync may have opened another.
+        reply.raise_error()
 
     async def _listen(self) -> None:
         """Expect frames that no request of ours has declared."""
         earlier = self._last_write and self._last_write.reply
         accept = earlier.accept if earlier else None
-        check_accept(self._recovery.resync, accept)
+        self._requester.check_accept(accept)
         await self._clear_the_line()
         self._replies.append(reply := Reply(self, accept, None, self._claim))
         self._link.intake.prompt = self._prompt
@@ -165,11 +144,7 @@ class Exchange:
 
     def _discard_replies(self, log: Callable[[bytes], None] = log_stray) -> None:
         while self._replies:
-            reply = self._replies.popleft()
-            for frame in reply.frames:
-                log(frame)
-            if reply.error is not None:
-                logger.error("a test of a frame raised", exc_info=reply.error)
+            discard(self._replies.popleft(), log)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -178,48 +153,39 @@ class Exchange:
     def _close(self, *, is_cut_short: bool) -> None:
         self._is_closed = True
         self._link.intake.prompt = None
-        if (write := self._last_write) is not None and not write.is_done:
-            self._connection.withdraw(write)
-        if self._link.ledger.owed:
-            if is_cut_short and write is not None:
+        if self._last_write is not None:
+            self._connection.withdraw(self._last_write)
+            if is_cut_short:
                 self._link.ledger.abandon(self)
-            self._link.ledger.strike_out(self)
+        self._link.ledger.strike_out(self)
         if is_cut_short and self._is_guessing:
             self._link.ledger.owe_unknown(trio.current_time())
         self._discard_replies(log_unwanted if is_cut_short else log_stray)
 
 
-@enable_ki_protection
-async def request(
-    x: Exchange, data: bytes, accept: FrameTest | None, is_last: FrameTest
-) -> list[bytes]:
-    """An exchange of one request, as a command. It is woken only for the reply, not the write."""
-    x._open()
-    frames = []
-    try:
-        await x._start(data, reply := Reply(x, accept, is_last))
-        while (frame := await x._next_frame(reply)) is not None:
-            frames.append(frame)
-    finally:
-        x._close(is_cut_short=True)  # A reply that came whole has left the ledger already.
-    return frames
+class ExchangeBlock:
+    """What `device.exchange()` returns: an exchange, inside an exclusive block."""
 
+    def __init__(
+        self,
+        exclusive: AbstractAsyncContextManager[Command[None], None],
+        exchange: Exchange,
+    ) -> None:
+        self._exclusive = exclusive
+        self._exchange = exchange
 
-@enable_ki_protection
-async def send(x: Exchange, data: bytes) -> None:
-    """An exchange of one write with no reply, as a command."""
-    x._open()
-    try:
-        await x._connection.finish(await x._start(data, None))
-    finally:
-        x._close(is_cut_short=False)
+    @enable_ki_protection
+    async def __aenter__(self) -> Exchange:
+        self._exchange._open(await self._exclusive.__aenter__())
+        return self._exchange
 
-
-def check_accept(resync: Resync, accept: FrameTest | None) -> None:
-    if accept is not None:
-        check_plain("accept", accept)
-    elif isinstance(resync, Tagged):
-        raise TypeError(
-            "with resync=Tagged(), a request needs accept=, a test that a frame carries its id. "
-            "If it has no reply, use device.send()"
-        )
+    # Not `async def`: Ctrl-C could land between that call and its await, and keep the turn.
+    @enable_ki_protection
+    def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> Coroutine[Any, Any, None]:
+        self._exchange._close(is_cut_short=error is not None)
+        return self._exclusive.__aexit__(kind, error, traceback)

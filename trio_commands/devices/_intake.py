@@ -55,7 +55,8 @@ class Intake:
 
     def expect(self, reply: Reply, now: float) -> None:
         """Enter a reply. A frame that has begun already cannot be part of it."""
-        self.ledger.expect(reply, self._count + self.is_in_mid_frame, now)
+        has_begun = self.unfinished_since is not None and self.is_in_mid_frame
+        self.ledger.expect(reply, self._count + has_begun, now)
 
     def restart(self) -> None:
         """Forget an unfinished frame."""

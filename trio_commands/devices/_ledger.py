@@ -9,6 +9,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from typing import NoReturn
+
+from trio_commands._common.errors import reraise
 
 FrameTest = Callable[[bytes], object]
 
@@ -40,7 +43,7 @@ class Reply:
         is_last: FrameTest | None,
         claim: FrameTest | None = None,
     ) -> None:
-        self.owner = owner  # The exchange that reads it, or None for a debt.
+        self.owner = owner  # Whoever reads it, or None for a debt.
         self.accept = accept
         self.is_last = is_last
         self.claim = claim
@@ -55,6 +58,11 @@ class Reply:
     def was_read(self) -> bool:
         return self.count > len(self.frames)
 
+    def raise_error(self) -> NoReturn:
+        error, self.error = self.error, None
+        assert error is not None
+        reraise(error)
+
     def wants(self, frame: bytes, number: int, is_event: bool) -> bool:
         if number < self.first_frame or (is_event and not (self.claim and self.claim(frame))):
             return False
@@ -63,7 +71,7 @@ class Reply:
 
 class Ledger:
     def __init__(self) -> None:
-        self.owed: list[Reply] = []
+        self.owed: deque[Reply] = deque()
 
     @property
     def has_debt(self) -> bool:
@@ -72,6 +80,10 @@ class Ledger:
     @property
     def has_unknown_debt(self) -> bool:
         return any(reply.owner is None and reply.is_last is None for reply in self.owed)
+
+    def owes_only(self, owner: object) -> bool:
+        """Nobody writes while another's reply is owed, so only the ends need a look."""
+        return not self.owed or self.owed[0].owner is owner is self.owed[-1].owner
 
     def expect(self, reply: Reply, first_frame: int, now: float) -> None:
         """Enter a reply. That ends an open-ended one before it, once it has had a frame."""
@@ -128,11 +140,11 @@ class Ledger:
         self.owe(Reply(None, accept=None, is_last=None), now)
 
     def clear(self) -> None:
-        self.owed = []
+        self.owed.clear()
 
     def strike_out(self, owner: object) -> None:
         """Nothing more is owed to this exchange or, for None, as a debt."""
-        self.owed = [reply for reply in self.owed if reply.owner is not owner]
+        self.owed = deque(reply for reply in self.owed if reply.owner is not owner)
 
     def _deliver(self, reply: Reply, frame: bytes, is_over: bool) -> None:
         reply.count += 1

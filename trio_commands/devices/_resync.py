@@ -11,7 +11,6 @@ from trio_commands._common.callables import check_plain
 from trio_commands._common.errors import CommandError
 from trio_commands._common.quantities import check_duration
 from trio_commands._common.yielding import let_others_catch_up
-from trio_commands.devices._connection import Write
 from trio_commands.devices._ledger import FrameTest, Reply, always
 from trio_commands.devices._link import Link
 
@@ -88,7 +87,7 @@ class Marker(Resync):
             link.intake.restart()  # Half a lost reply may be what spoilt the last marker.
         link.ledger.strike_out(None)
         link.ledger.owe(marker := _MarkerReply(None, is_marker, always), trio.current_time())
-        await connection.write(Write(data, link.watchdog))
+        await connection.write(data, link.watchdog)
         while marker in link.ledger.owed and connection.trouble is None:
             await link.news.wait()
 

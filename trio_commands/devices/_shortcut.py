@@ -8,6 +8,7 @@ goes out, so that it cannot pass for the reply.
 from __future__ import annotations
 
 import socket
+from collections.abc import Awaitable
 
 import trio
 
@@ -20,8 +21,8 @@ class Shortcut:
         self._socket = socket.fromfd(theirs.fileno(), theirs.family, theirs.type, theirs.proto)
         self._socket.setblocking(False)
 
-    async def wait_readable(self) -> None:
-        await trio.lowlevel.wait_readable(self._socket)
+    def wait_readable(self) -> Awaitable[None]:
+        return trio.lowlevel.wait_readable(self._socket)
 
     def receive(self) -> bytes | None:
         """None if nothing has come, and empty at the end."""
