@@ -2,7 +2,7 @@ import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
-from trio_commands import Command, CommandPool, State, open_processor
+from trio_commands import CallbackCommand, Command, CommandPool, State, open_processor
 
 
 class Sleep(Command):
@@ -49,6 +49,21 @@ async def test_one_cut_off_while_running_is_replaced(ending, caplog):
             if ending != "timed out":
                 command.cancel()
         assert (await pool.acquire() is command) == (ending == "cancelled pending")
+
+
+@pytest.mark.parametrize(("signal", "is_reused"), [("finish", True), ("abort", False)])
+async def test_a_late_callback_cannot_reach_the_next_use(signal, is_reused, caplog):
+    class Measure(CallbackCommand):
+        def on_execute(self):
+            pass
+
+    pool = CommandPool(Measure, 1)
+    async with open_processor(watchdog=1) as processor:
+        async with pool.lease() as command:
+            processor.enqueue_nowait(command)
+            await wait_all_tasks_blocked()
+            getattr(command, signal)()
+        assert (await pool.acquire() is command) == is_reused
 
 
 def test_a_double_or_foreign_release():

@@ -13,6 +13,8 @@ from trio_commands._common.callables import check_plain
 from trio_commands._common.home import Home, current_home
 from trio_commands._common.quantities import check_count
 from trio_commands._processor.command import Command
+from trio_commands._processor.kinds import CallbackCommand
+from trio_commands._processor.state import FINISHED
 
 C = TypeVar("C", bound=Command[Any])
 
@@ -86,9 +88,15 @@ class CommandPool(Generic[C]):
 
     def _take_back(self, command: C) -> None:
         # A late callback may still hold one that was cut off, and would end its next use.
-        if not (command.started and command.cancel_requested):
+        if not (command.started and _was_cut_off(command)):
             self._spare.append(command)
         self._vacancies.release()
+
+
+def _was_cut_off(command: Command[Any]) -> bool:
+    if isinstance(command, CallbackCommand):
+        return command.state is not FINISHED
+    return command.cancel_requested
 
 
 class _Lease(Generic[C]):
