@@ -7,6 +7,8 @@ import time
 
 import trio
 
+from trio_commands import open_processor
+
 ROUNDS = 7
 
 
@@ -23,6 +25,16 @@ class Stopwatch:
 
 def on_asyncio(contender):
     return lambda stopwatch, size: asyncio.run(contender(stopwatch, size))
+
+
+def with_processor(work, **options):
+    async def contender(stopwatch, size):
+        async with open_processor(watchdog=600, **{"max_pending": size, **options}) as processor:
+            with stopwatch:
+                await work(processor, size)
+                await processor.wait_idle()
+
+    return contender
 
 
 def microseconds(contender, size):

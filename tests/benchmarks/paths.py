@@ -6,8 +6,8 @@ from functools import partial
 
 import trio
 
-from tests.benchmarks import chains, conversations, processor, threads
-from tests.benchmarks.harness import best_of, noop
+from tests.benchmarks import chains, conversations, crowds, processor, threads
+from tests.benchmarks.harness import best_of, noop, with_processor
 from trio_commands import (
     Command,
     CommandPool,
@@ -32,16 +32,6 @@ from trio_commands.devices import Delimited, Sized
 class Subclassed(Command):
     async def on_execute(self):
         pass
-
-
-def with_processor(work):
-    async def contender(stopwatch, size):
-        async with open_processor(watchdog=60, max_pending=size) as processor:
-            with stopwatch:
-                await work(processor, size)
-                await processor.wait_idle()
-
-    return contender
 
 
 def enqueued(make=lambda: noop, options=lambda n: {}, before=id, after=id):
@@ -201,6 +191,7 @@ PATHS = {
         decoding(Delimited(b"\r\n"), lambda n: b"x" * 16 * n, 16),
     ),
     **conversations.PATHS,
+    **crowds.PATHS,
 }
 
 
