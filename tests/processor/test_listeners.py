@@ -74,3 +74,23 @@ async def test_a_listener_that_exits_does_not_strand_the_command(state, way):
             else:
                 await getattr(processor, way)(noop)
     assert state in heard and heard[-1].is_terminal
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("signal", ["cancel", "submit"])
+async def test_a_listener_that_exits_on_a_threads_signal_ends_the_block(signal):
+    def leave(_):
+        remove()
+        raise SystemExit
+
+    with pytest.raises(SystemExit):
+        async with open_queue() as processor:
+            processor.pause()
+            command = processor.enqueue_nowait(noop)
+            remove = processor.add_listener(leave)
+            if signal == "cancel":
+                await trio.to_thread.run_sync(command.cancel)
+            else:
+                await trio.to_thread.run_sync(processor.enqueue_from_thread, noop)
+            await trio.sleep_forever()
+    assert (command.state, processor.pending) == (CANCELLED, ())

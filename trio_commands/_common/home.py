@@ -18,6 +18,7 @@ class Home:
         self.now = trio.lowlevel.current_clock().current_time
         self.thread = get_ident()
         self.mail: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self.is_flushing = False  # Then Trio itself may be the caller, and nothing may be raised.
         self._token = trio.lowlevel.current_trio_token()
         self._flush_is_due = False
 
@@ -59,9 +60,11 @@ class Home:
         self._flush_is_due = False
         for _ in range(len(self.mail)):
             fn, args = self.mail[0]
+            self.is_flushing = True
             try:
                 fn(*args)
             finally:
+                self.is_flushing = False
                 self.mail.popleft()  # Only now, so that senders who count the mail miss nothing.
 
 

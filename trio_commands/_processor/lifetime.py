@@ -91,6 +91,7 @@ async def _open(make_turn: Callable[[], Turn], name: str) -> AsyncIterator[Comma
     processor = CommandProcessor(turn, name)
     body = trio.CancelScope()
     worker = Worker(turn, body)
+    turn.publisher.pass_on = worker.pass_on
     async with BareNursery() as nursery:
         nursery.start_soon(worker.run, name=f"{name} worker")
         nursery.start_soon(turn.timekeeper.run, turn, name=f"{name} timekeeper")

@@ -27,6 +27,7 @@ class Publisher:
         self.observers: dict[object, Observer] = {}
         self.counts = dict.fromkeys(State, 0)
         self.may_be_heard = False  # Stays true for one round after the last subscriber has left.
+        self.pass_on: Callable[[BaseException], None] = reraise  # A listener's SystemExit, say.
         self._backlog: deque[tuple[Context, Job, State, Admission | None]] = deque()
         self._in_round = False
         self._escaping: BaseException | None = None
@@ -77,7 +78,7 @@ class Publisher:
             self.may_be_heard = bool(self.listeners or self.observers)
         if self._escaping is not None:
             escaping, self._escaping = self._escaping, None
-            reraise(escaping)
+            self.pass_on(escaping)
 
     def _announce(self, job: Job, state: State, admission: Admission | None) -> None:
         command = job.command
@@ -96,7 +97,7 @@ class Publisher:
                 try:
                     if ticket in audience:
                         call_listener(listener, command)
-                except BaseException as error:  # SystemExit, say. The rest must still hear.
+                except BaseException as error:  # The rest must still hear.
                     self._escaping = error
 
 

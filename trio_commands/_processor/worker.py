@@ -10,6 +10,7 @@ from typing import Any
 import trio
 from trio.lowlevel import Task, current_task, enable_ki_protection
 
+from trio_commands._common.errors import reraise
 from trio_commands._common.yielding import Pace, let_others_catch_up
 from trio_commands._processor.execution import execute, is_too_late
 from trio_commands._processor.futures import claim_future
@@ -34,6 +35,16 @@ class Worker:
         self._stopped = True
         self._scope.cancel()
 
+    def pass_on(self, interruption: BaseException) -> None:
+        """Raise it here or, if the caller is on another thread, from the processor's block."""
+        if not self._turn.home.is_flushing:
+            reraise(interruption)
+        self._interrupt(interruption)
+
+    def _interrupt(self, interruption: BaseException) -> None:
+        self.interruption = interruption
+        self._body.cancel()
+
     @enable_ki_protection
     async def run(self) -> None:
         while not self._stopped:
@@ -48,8 +59,7 @@ class Worker:
                 logger.exception("a command or recovery raised while its processor closed")
             except BaseException as interruption:
                 # Ctrl-C in a command. The body gets to clean up, and needs us for that.
-                self.interruption = interruption
-                self._body.cancel()
+                self._interrupt(interruption)
                 await let_others_catch_up()  # So that its `cancel_all()` beats the next start.
         self._turn.nudge()  # It may have been stopped before it could.
 
