@@ -327,6 +327,14 @@ async def test_a_stored_scope_can_be_printed_and_pickled():
     assert pickle.loads(pickle.dumps(scope))["inner"]["a"] == 1
 
 
+async def test_scopes_that_hold_stored_scopes_can_be_compared():
+    chain = CommandExecutor()
+    for n in range(30):
+        chain.add(CommandExecutor(lambda ctx: ctx.set("b", ctx["a"].pop())), store_as=f"inner {n}")
+    first, same, other = [await chain.run({"a": [last] + [0] * 29}) for last in (1, 1, 2)]
+    assert first == same != other
+
+
 async def test_a_failure_cancels_the_body_at_once_though_a_wiretap_goes_on(log):
     with pytest.raises(OSError):
         async with CommandExecutor(wiretap(lambda _: trio.sleep(50))).open_continuous() as run:

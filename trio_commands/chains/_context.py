@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+_pairs_met: ContextVar[set[tuple[int, int]] | None] = ContextVar("pairs_met", default=None)
 
 
 class Context(MutableMapping[str, Any]):
@@ -44,18 +45,26 @@ class Context(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._visible())
 
-    @reprlib.recursive_repr("Context(...)")  # A stored child scope sees itself through its parent.
+    # A stored child scope sees itself through its parent, so these two must expect a cycle.
+
+    def __eq__(self, other: object) -> bool:
+        met, pair = _pairs_met.get() or set(), (id(self), id(other))
+        if pair in met:
+            return True
+        met.add(pair)
+        token = _pairs_met.set(met)
+        try:
+            return super().__eq__(other)
+        finally:
+            _pairs_met.reset(token)
+
+    @reprlib.recursive_repr("Context(...)")
     def __repr__(self) -> str:
         return f"Context({self._visible()!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (
-            Context,
-            (),
-            None,
-            None,
-            iter(self._visible().items()),
-        )  # Another process gets a snapshot.
+        """Another process gets a snapshot."""
+        return Context, (), None, None, iter(self._visible().items())
 
     def clear(self) -> None:
         """Empty this scope. Outer ones are not touched."""
