@@ -48,6 +48,13 @@ def contains_itself():
     inner.add(outer)
 
 
+def wrapped(times):
+    step = len
+    for _ in range(times):
+        step = with_timeout(1, step)
+    return step
+
+
 def nested(depth):
     chain = CommandExecutor(len)
     for _ in range(depth):
@@ -82,6 +89,7 @@ async def fetch(ctx):
         (reused_loop, "make a new loop"),
         (contains_itself, "contain itself"),
         (lambda: nested(51), "more than 50 deep"),
+        (lambda: wrapped(201), "more than 200 wrappers"),
     ],
 )
 def test_a_wrong_shape(build, message):
@@ -128,6 +136,13 @@ def test_a_wrong_type(build, message):
 def test_a_misspelt_method():
     with pytest.raises(AttributeError, match="no method 'exce'"):
         pipeline_builder().exce(len)
+
+
+async def test_the_most_wrappers_run_inside_the_most_blocks():
+    step = wrapped(200)
+    for _ in range(49):
+        step = CommandExecutor(step)
+    assert await CommandExecutor(step).run({"a": 1}) == {"a": 1}
 
 
 async def test_fifty_levels_run_and_hidden_recursion_is_refused():

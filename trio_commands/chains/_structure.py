@@ -16,6 +16,7 @@ Handler = Callable[[Exception], object]
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 MAX_DEPTH = 50
+MAX_WRAPPERS = 200  # With MAX_DEPTH blocks too, this fits in Python's usual recursion limit.
 TOO_DEEP = f"the chain nests more than {MAX_DEPTH} deep: flatten it, or repeat with a loop"
 
 
@@ -44,6 +45,7 @@ class Compound:
 
     __name__: str
     _height = 0  # Of the nesting below it, as far as was known when its parts were added.
+    _wrappers = 0  # The same, for wrappers inside each other.
     _is_part = False
 
     def __repr__(self) -> str:
@@ -60,7 +62,12 @@ class Compound:
             raise ValueError(f"{self.__name__!r} would contain itself: repeat with a loop instead")
         if step._height + nests > MAX_DEPTH + 1:
             raise ValueError(TOO_DEEP)
+        if (wrappers := step._wrappers + (not nests)) > MAX_WRAPPERS:
+            raise ValueError(
+                f"more than {MAX_WRAPPERS} wrappers are inside each other: use a Choice, or a loop"
+            )
         self._height = max(self._height, step._height + nests)
+        self._wrappers = max(self._wrappers, wrappers)
         step._is_part = True
 
     def _contains(self, other: Compound) -> bool:
@@ -115,6 +122,8 @@ class Block(Compound):
 
 class Wrapper(Compound):
     """A step that runs others in some `manner`, under the name of the first."""
+
+    _wrappers = 1
 
     def __init__(
         self,
