@@ -42,6 +42,9 @@ async def bare(port, stopwatch, size):
 
 
 def main():
+    # Until glibc has freed one large block, it maps asyncio's 256 KiB buffer anew for each read.
+    # That would slow pymodbus by half, in some runs and not in others.
+    bytearray(2**22)
     with ProcessorThread(watchdog=5) as thread:
         port = thread.enter(modbus_server())
         peers = {
