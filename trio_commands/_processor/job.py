@@ -16,7 +16,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import outcome
-import trio
+from trio import CancelScope, move_on_after
 
 from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, reraise
 from trio_commands._common.events import new_id
@@ -82,7 +82,7 @@ class Job:
         self.late_outcome: outcome.Outcome[Any] | None = None
         self.deadline = inf  # To start by, while pending; the watchdog's, while running.
         self.started_at: float | None = None
-        self.scope: trio.CancelScope | None = None
+        self.scope: CancelScope | None = None
         self.context = context  # None for a job that runs in its caller's task.
         self.wakeup: Wakeup | None = None
         self.future: Future[Any] | None = None
@@ -115,7 +115,7 @@ class Job:
     def when_ended(self, fn: Callable[[], object]) -> Callable[[], None]:
         return self.listen(lambda _: self.state is RUNNING or fn())
 
-    def arm(self) -> trio.CancelScope:
+    def arm(self) -> CancelScope:
         """A fresh watchdog, to be entered at once."""
         options, turn = self.options, self.turn
         seconds = options.watchdog if options.watchdog < options.time_limit else options.time_limit
@@ -123,7 +123,7 @@ class Job:
         self.deadline = now + seconds
         if self.deadline < turn.timekeeper.covers_from:
             turn.timekeeper.watch_running(self)
-        self.scope = scope = trio.move_on_after(seconds)
+        self.scope = scope = move_on_after(seconds)
         return scope
 
     def reset_watchdog(self, seconds: float | None) -> None:

@@ -79,7 +79,8 @@ class CommandProcessor:
     @enable_ki_protection  # type: ignore[misc]
     async def run(self, work: Any, /, *args: Any, **options: Any) -> Any:
         """Wait for a turn, run the work in this task, and return its value or raise its error."""
-        turn = self._level("processor.run")
+        is_held = self._turn.holder is not None
+        turn = self._level("processor.run") if is_held else self._top_level("processor.run")
         await checkpoint_if_cancelled()
         job = make_job(work, args, options, turn, None)
         task = current_task()
@@ -113,11 +114,11 @@ class CommandProcessor:
     @enable_ki_protection  # type: ignore[misc]
     async def enqueue(self, work: Any, /, *args: Any, **options: Any) -> Command[Any]:
         """Like `enqueue_nowait`, but waits while the queue is full."""
-        self._check_open("processor.enqueue")
+        turn = self._top_level("processor.enqueue")
         await checkpoint_if_cancelled()
-        job = make_job(work, args, options, self._turn, copy_context())
+        job = make_job(work, args, options, turn, copy_context())
         command = job.command
-        if job.verdict is not None or self._turn.try_submit(job):
+        if job.verdict is not None or turn.try_submit(job):
             await cancel_shielded_checkpoint()
         else:
             await self._wait_for_room(job)
@@ -138,12 +139,12 @@ class CommandProcessor:
     @enable_ki_protection  # type: ignore[misc]
     def enqueue_nowait(self, work: Any, /, *args: Any, **options: Any) -> Command[Any]:
         """Queue work for the processor's own task. Raises `trio.WouldBlock` if there is no room."""
-        self._check_open("processor.enqueue_nowait")
-        job = make_job(work, args, options, self._turn, copy_context())
-        if job.verdict is None and not self._turn.try_submit(job):  # It may be cancelled already.
+        turn = self._top_level("processor.enqueue_nowait")
+        job = make_job(work, args, options, turn, copy_context())
+        if job.verdict is None and not turn.try_submit(job):  # It may be cancelled already.
             unclaim(job)
             raise trio.WouldBlock(
-                f"the queue is full at max_pending={self._turn.queue.capacity}: "
+                f"the queue is full at max_pending={turn.queue.capacity}: "
                 "use `await processor.enqueue(...)` to wait for room"
             )
         return job.command
@@ -255,19 +256,19 @@ class CommandProcessor:
 
     # Shared by the ways of submitting
 
-    def _check_open(self, method: str) -> None:
-        if get_ident() != self._turn.home.thread or self._inbox.closed:
-            self._turn.home.require(method, "processor.enqueue_from_thread")
+    def _top_level(self, method: str) -> Turn:
+        """The top turn, if new work may join its line."""
+        turn = self._turn
+        if get_ident() != turn.home.thread or self._inbox.closed:
+            turn.home.require(method, "processor.enqueue_from_thread")
             raise trio.ClosedResourceError(CLOSED)
+        return turn
 
     def _level(self, method: str) -> Turn:
         """The turn that a call from this task must take: the top one, unless it is nested."""
-        turn = top = self._turn
-        if top.holder is not None and top.home.is_here:
-            turn = top.level_for(current_task())
-        if turn is top:
-            self._check_open(method)
-        return turn
+        top = self._turn
+        turn = top.level_for(current_task()) if top.home.is_here else top
+        return self._top_level(method) if turn is top else turn
 
     async def _wait_for_room(self, job: Job) -> None:
         turn, admitted = self._turn, Wakeup()
