@@ -155,6 +155,41 @@ async def test_the_peer_is_killed_and_restarted_under_fifteen_requests(resync):
     assert len(proxy.requests) == len(set(proxy.requests)) == 16
 
 
+async def test_by_default_a_reply_owed_by_a_killed_peer_holds_the_line_until_the_users_word():
+    async def upstream():
+        return await trio.open_tcp_stream(HOST, ports[-1])
+
+    async def kill_once_asked():
+        while not proxy.requests:
+            await trio.sleep(0.001)
+        ports.append(spare_port)
+        await first.aclose()
+
+    proxy = Proxy(MBAP, event=b"")
+    proxy.faults = {0: "lost"}
+    async with modbus_server() as spare_port, AsyncExitStack() as first:
+        ports = [await first.enter_async_context(modbus_server())]
+        async with (
+            listening(proxy, upstream) as connect,
+            open_device(connect, MBAP, watchdog=60, recover_timeout=1) as device,
+        ):
+            plc = Modbus(device)
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(expect, trio.BrokenResourceError, plc.read, 1)
+                await kill_once_asked()
+            with pytest.raises(RecoveryError, match="still owed"):
+                await plc.read(2)
+            assert len(proxy.requests) == 1
+            device.assume_in_sync()
+            proxy.faults = {}
+            assert await plc.read(3) == 3
+
+
+async def expect(error, fn, *args):
+    with pytest.raises(error):
+        await fn(*args)
+
+
 def with_crc(frame):
     return frame + FramerRTU.compute_CRC(frame).to_bytes(2)
 
