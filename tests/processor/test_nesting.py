@@ -139,8 +139,10 @@ async def test_an_error_in_a_blocks_cancelled_nursery_is_not_lost(late, raised, 
 async def test_a_blocks_error_comes_out_untouched(kind):
     async with open_queue() as processor:
         with pytest.raises(kind) as caught:
-            async with processor.exclusive(watchdog=1):
+            async with processor.exclusive(watchdog=1, name=None) as command:
                 raise kind
+    assert command.name == "exclusive"
+    assert command.state is (State.CANCELLED if kind is SystemExit else State.ABORTED)
     assert (len(caught.traceback), caught.value.__context__) == (1, None)
 
 

@@ -6,8 +6,9 @@ steps it through the rest. Neither stretch waits for Trio, since a block has no 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Coroutine, Iterator
-from types import TracebackType
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from types import TracebackType, coroutine
 from typing import Any
 
 from trio.lowlevel import (
@@ -18,9 +19,10 @@ from trio.lowlevel import (
 )
 
 from trio_commands._processor.command import Command
-from trio_commands._processor.execution import execute
+from trio_commands._processor.execution import execute, note_failure
 from trio_commands._processor.inline import wait_for_turn
 from trio_commands._processor.job import Job
+from trio_commands._processor.kinds import NO_RESULT
 from trio_commands._processor.options import Options
 from trio_commands._processor.state import ABORTED
 from trio_commands._processor.turn import Turn
@@ -28,16 +30,15 @@ from trio_commands._processor.turn import Turn
 _AT_BODY = object()
 
 
-class _Pause:
-    def __await__(self) -> Iterator[object]:
-        return iter([_AT_BODY])  # A generator would turn the block's StopIteration into an error.
-
-
 class _Block(Command[None]):
     __slots__ = ()
 
+    @coroutine
     def _perform(self) -> Any:
-        return _Pause()
+        return (yield _AT_BODY)
+
+    def _default_name(self) -> str:
+        return "exclusive"
 
 
 class Exclusive:
@@ -68,27 +69,33 @@ class Exclusive:
     def __aexit__(
         self, _: object, error: BaseException | None, traceback: TracebackType | None
     ) -> Coroutine[Any, Any, None]:
-        if error is None:
-            next(self._execution, None)
-            self._job.unwrap()
-        else:
-            self._end_with(error)
-            error.with_traceback(traceback)  # Without the frames that it was thrown through.
-        return _yield_unless_waited(self._job)
-
-    def _end_with(self, error: BaseException) -> None:
-        """Return if the block's own error should go on. Else raise what takes its place."""
         job = self._job
-        try:
-            self._execution.throw(error)
-        except StopIteration:
-            pass
-        except BaseException as escaping:
-            if escaping is error:
-                return
-            raise  # What is left of a group, without our cancellation.
+        if error is None:
+            self._resume(None)
+        elif isinstance(error, Exception):  # Not thrown: a StopIteration would pass for a return.
+            note_failure(job, error)
+            self._resume(NO_RESULT)
+        elif self._escapes(error):
+            error.with_traceback(traceback)  # Without the frames that it was thrown through.
+            return _yield_unless_waited(job)
         if not (job.verdict is ABORTED and job.error is error):
             job.unwrap()
+        return _yield_unless_waited(job)
+
+    def _resume(self, result: object) -> None:
+        with suppress(StopIteration):
+            self._execution.send(result)
+
+    def _escapes(self, error: BaseException) -> bool:
+        """Pass a cancellation, or the like, through the watchdog. False if it stopped there."""
+        try:
+            with suppress(StopIteration):
+                self._execution.throw(error)
+        except BaseException as escaping:
+            if escaping is error:
+                return True
+            raise  # What is left of a group, without our cancellation.
+        return False
 
 
 async def _yield_unless_waited(job: Job) -> None:

@@ -38,7 +38,7 @@ async def execute(job: Job, task: Task) -> None:
                     if value is not NO_RESULT and not job.decide(FINISHED, value):
                         job.late_outcome = outcome.Value(value)
         except Exception as error:
-            _note_failure(job, error)
+            note_failure(job, error)
         except BaseException:
             job.decide(CANCELLED, "was cancelled with the task that ran it")
             raise
@@ -69,7 +69,7 @@ def _end(job: Job, is_raised: bool) -> None:
     turn.publisher.publish(job, verdict)
 
 
-def _note_failure(job: Job, error: Exception) -> None:
+def note_failure(job: Job, error: Exception) -> None:
     if not job.decide(ABORTED, Failure(error, error.__traceback__)):
         job.late_outcome = outcome.Error(error)
         logger.error("command %r raised after its ending was decided", job.name, exc_info=error)

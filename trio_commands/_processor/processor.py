@@ -96,7 +96,7 @@ class CommandProcessor:
         self, *, watchdog: float, **options: Unpack[TurnOptions]
     ) -> AbstractAsyncContextManager[Command[None], None]:
         """`async with`: the block is one command, and the commands in it are nested."""
-        given = {"name": "exclusive", "watchdog": watchdog, **options}
+        given = {"watchdog": watchdog, **options}
         return Exclusive(self._level, self._turn.defaults.updated(given))
 
     @overload
