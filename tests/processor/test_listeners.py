@@ -1,5 +1,9 @@
+import gc
+import weakref
+
 import pytest
 import trio
+from trio.testing import wait_all_tasks_blocked
 
 from tests.helpers import logged_errors, noop
 from trio_commands import State, open_queue
@@ -77,20 +81,47 @@ async def test_a_listener_that_exits_does_not_strand_the_command(state, way):
 
 
 @pytest.mark.real_time
-@pytest.mark.parametrize("signal", ["cancel", "submit"])
-async def test_a_listener_that_exits_on_a_threads_signal_ends_the_block(signal):
+@pytest.mark.parametrize(
+    ("subscribe", "signal"),
+    [
+        ("add_listener", "cancel"),
+        ("add_listener", "submit"),
+        ("add_observer", "cancel"),
+        ("add_observer", "submit"),
+        ("add_observer", "progress"),
+    ],
+)
+async def test_an_exit_on_a_threads_signal_ends_the_block(subscribe, signal):
     def leave(_):
         remove()
         raise SystemExit
 
     with pytest.raises(SystemExit):
         async with open_queue() as processor:
-            processor.pause()
-            command = processor.enqueue_nowait(noop)
-            remove = processor.add_listener(leave)
-            if signal == "cancel":
-                await trio.to_thread.run_sync(command.cancel)
-            else:
-                await trio.to_thread.run_sync(processor.enqueue_from_thread, noop)
+            running = processor.enqueue_nowait(trio.sleep_forever)
+            pending = processor.enqueue_nowait(noop)
+            await wait_all_tasks_blocked()
+            remove = getattr(processor, subscribe)(leave)
+            signals = {
+                "cancel": pending.cancel,
+                "submit": lambda: processor.enqueue_from_thread(noop),
+                "progress": lambda: running.report_progress(1, 2),
+            }
+            await trio.to_thread.run_sync(signals[signal])
             await trio.sleep_forever()
-    assert (command.state, processor.pending) == (CANCELLED, ())
+    assert (running.state, pending.state, processor.pending) == (CANCELLED, CANCELLED, ())
+
+
+async def test_a_closed_processor_frees_its_listeners_without_the_collector():
+    def listener(_):
+        pass
+
+    gc.disable()
+    try:
+        async with open_queue() as processor:
+            processor.add_listener(listener)
+        freed = weakref.ref(listener)
+        del processor, listener
+        assert freed() is None
+    finally:
+        gc.enable()

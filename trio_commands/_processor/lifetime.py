@@ -12,6 +12,7 @@ import trio
 
 from trio_commands._common.blocks import protected_block
 from trio_commands._common.callables import check_callable
+from trio_commands._common.errors import reraise
 from trio_commands._common.home import current_home
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_count, check_duration
@@ -139,5 +140,6 @@ async def _stop(turn: Turn, worker: Worker) -> None:
                 await turn.stalled.wait()
     finally:
         turn.timekeeper.stop()
+        turn.publisher.pass_on = reraise  # The worker's would be a reference cycle.
     if worker.interruption is not None:
         raise worker.interruption

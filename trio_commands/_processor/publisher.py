@@ -61,7 +61,17 @@ class Publisher:
             self.emit(_event(job, kind, detail))
 
     def emit(self, event: Event) -> None:
-        emit(tuple(self.observers.values()), event)
+        for observer in tuple(self.observers.values()):
+            try:
+                emit([observer], event)
+            except BaseException as error:  # The rest must still hear.
+                self._escaping = error
+        if self._escaping is not None and not self._in_round:
+            self._let_escape(self._escaping)
+
+    def _let_escape(self, escaping: BaseException) -> None:
+        self._escaping = None
+        self.pass_on(escaping)
 
     def _hold_rounds(self, job: Job, state: State, admission: Admission | None) -> None:
         if self._in_round:
@@ -77,8 +87,7 @@ class Publisher:
             self._in_round = False
             self.may_be_heard = bool(self.listeners or self.observers)
         if self._escaping is not None:
-            escaping, self._escaping = self._escaping, None
-            self.pass_on(escaping)
+            self._let_escape(self._escaping)
 
     def _announce(self, job: Job, state: State, admission: Admission | None) -> None:
         command = job.command

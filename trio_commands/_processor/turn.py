@@ -178,7 +178,8 @@ class Turn:
         if self.inner is None or self.inner.is_idle:
             self.holder = self.inner = None
             is_awaited = self.line.size or self.stalled.sleepers or self.outer
-            if is_awaited and (task is None or task is not self.worker_task):  # That looks itself.
+            # The worker needs no nudge: it looks for the next job by itself.
+            if is_awaited and (task is None or task is not self.worker_task):
                 self.nudge()
 
     def _stall(self) -> None:
