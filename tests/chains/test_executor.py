@@ -335,6 +335,15 @@ async def test_scopes_that_hold_stored_scopes_can_be_compared():
     assert first == same != other
 
 
+def test_scopes_found_unequal_stay_unequal_within_one_comparison():
+    class AnyOf(list):
+        def __eq__(self, value):
+            return value in self
+
+    one, two = Context({"n": 1}), Context({"n": 2})
+    assert Context({"a": AnyOf([two, one]), "b": AnyOf([two])}) != Context({"a": one, "b": one})
+
+
 async def test_a_failure_cancels_the_body_at_once_though_a_wiretap_goes_on(log):
     with pytest.raises(OSError):
         async with CommandExecutor(wiretap(lambda _: trio.sleep(50))).open_continuous() as run:

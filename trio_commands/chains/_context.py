@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
-_pairs_met: ContextVar[set[tuple[int, int]] | None] = ContextVar("pairs_met", default=None)
+_pairs_met: ContextVar[dict[object, object] | None] = ContextVar("pairs_met", default=None)
 
 
 class Context(MutableMapping[str, Any]):
@@ -48,13 +48,16 @@ class Context(MutableMapping[str, Any]):
     # A stored child scope sees itself through its parent, so these two must expect a cycle.
 
     def __eq__(self, other: object) -> bool:
-        met, pair = _pairs_met.get() or set(), (id(self), id(other))
+        met, pair = _pairs_met.get() or {}, (id(self), id(other))
         if pair in met:
             return True
-        met.add(pair)
+        met[pair] = self, other  # Kept alive, so that their ids are not used again.
         token = _pairs_met.set(met)
         try:
-            return super().__eq__(other)
+            if (is_equal := super().__eq__(other)) is not True:
+                while met.popitem()[0] != pair:  # What took this pair for equal is void.
+                    pass
+            return is_equal
         finally:
             _pairs_met.reset(token)
 
