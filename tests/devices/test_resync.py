@@ -199,6 +199,50 @@ async def test_a_waiting_send_ends_cleanly_when_another_task_ends_its_exchange(e
     assert (line.written, ended) == ([b"now\n"], [0.2 if ending is trio.TooSlowError else 0.1])
 
 
+@pytest.mark.parametrize("call", [lambda x: x.send(b"late"), lambda x: x.receive()])
+@pytest.mark.parametrize("ticks", range(4))
+async def test_a_call_that_races_the_end_of_its_exchange_leaves_the_line_free(wire, call, ticks):
+    async def race(x):
+        with suppress(trio.ClosedResourceError):
+            await call(x)
+
+    wire.inject(Drop())
+    async with opened(wire.connect) as device:
+        async with trio.open_nursery() as nursery, device.exchange() as x:
+            nursery.start_soon(race, x)
+            for _ in range(ticks):
+                await trio.lowlevel.checkpoint()
+        await wait_all_tasks_blocked()
+        if not wire.received:
+            await device.send(b"takes the fault")
+        assert (await device.request(b"a"), trio.current_time()) == (b"re a", 0)
+
+
+async def test_a_request_cannot_get_in_behind_an_exchanges_waiting_send(nursery):
+    line = Scripted()
+    line.byte_takes = 0.125
+    async with opened(line.connect) as device, device.exchange() as x:
+        for send in (device.send_now, x.send):
+            nursery.start_soon(send, b"a")
+            await wait_all_tasks_blocked()
+        with pytest.raises(RuntimeError, match="still expects frames"):
+            await device.request(b"b")
+        await trio.sleep(0.75)
+    assert line.written == [b"a\na\n"]
+
+
+async def test_an_exchange_that_listened_stays_on_its_connection(nursery):
+    line = Scripted()
+    async with opened(line.connect) as device, device.exchange() as x:
+        nursery.start_soon(line.say, b"challenge\n", 0.1)
+        assert await x.receive() == b"challenge"
+        await line.peer.aclose()
+        await trio.sleep(0.5)
+        with pytest.raises(trio.BrokenResourceError):
+            await x.send(b"response")
+    assert line.written == [b"", b""]
+
+
 @pytest.mark.parametrize("method", ["send", "request", "send_now"])
 async def test_after_a_cut_write_nothing_goes_out_until_the_user_says_so(method):
     line = Scripted()

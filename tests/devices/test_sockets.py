@@ -40,6 +40,16 @@ async def test_a_write_in_parts_is_whole_though_its_caller_is_cancelled(pair, nu
     assert scope.cancelled_caught and received == BIG + b"\nnext\n"
 
 
+async def test_a_framing_that_gives_no_bytes_breaks_the_connection_with_its_cause(pair):
+    class Text(Delimited):
+        def encode(self, payload):
+            return "text"
+
+    async with open_device(pair[0], Text(b"\n"), watchdog=60) as device:
+        with pytest.raises(trio.BrokenResourceError, match="TypeError"):
+            await device.request(b"a")
+
+
 async def test_a_write_that_the_peer_does_not_take_is_cut(pair):
     async with open_device(pair[0], Delimited(b"\n"), watchdog=0.05) as device:
         with pytest.raises(CommandTimeoutError):

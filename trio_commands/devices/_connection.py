@@ -19,6 +19,10 @@ CUT = (
     "a write was cut short by its deadline, so the device may hold half a request. "
     "Clear it and call device.assume_in_sync(), or use resync=Reconnect()"
 )
+BUSY = (
+    "another exchange on this device still expects frames: "
+    "use its send() and receive(), or call its done() first"
+)
 
 
 class Write:
@@ -70,7 +74,7 @@ class Connection:
         if self._shortcut is not None and self._writing is None and not self._writes:
             self._begin(write)
         else:
-            self._writes[write] = None
+            self._queue(write)
         if not write.is_done:
             self._writer.wake()
         return write
@@ -170,6 +174,13 @@ class Connection:
             else:
                 self._flushed.wake()
                 await self._writer.wait()
+
+    def _queue(self, write: Write) -> None:
+        if write.reply is not None:  # The ledger has not heard of those that wait here.
+            last = next((other.reply for other in reversed(self._writes) if other.reply), None)
+            if last is not None and last.owner is not write.reply.owner:
+                raise RuntimeError(BUSY)
+        self._writes[write] = None
 
     def _begin(self, write: Write) -> None:
         self._writing = write

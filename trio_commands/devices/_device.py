@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Coroutine
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Unpack
@@ -81,7 +80,7 @@ class Device:
     ) -> list[bytes]:
         """Write the payload, and return the frames up to and with the one that `is_last`."""
         check_plain("is_last", is_last)
-        return list(await self._ask(payload, accept, is_last, options))
+        return await self._ask(payload, accept, is_last, options)
 
     async def send(self, payload: bytes, **options: Unpack[CommandOptions]) -> None:
         """Write a payload that the device never answers."""
@@ -112,7 +111,7 @@ class Device:
 
     def _ask(
         self, payload: bytes, accept: FrameTest | None, is_last: FrameTest, options: CommandOptions
-    ) -> Coroutine[Any, Any, deque[bytes]]:
+    ) -> Coroutine[Any, Any, list[bytes]]:
         self._requester.check_accept(accept)
         data = self._link.framing.encode(payload)  # First, so that a bad one costs no turn.
         watchdog = options.get("watchdog", self._link.watchdog)

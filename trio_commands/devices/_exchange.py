@@ -101,8 +101,10 @@ class Exchange:
         self.command, self._connection = command, self._link.connection
 
     async def _clear_the_line(self) -> None:
-        if self._link.ledger.owed:
+        self._check_open()  # Another task may have left the block meanwhile.
+        if not self._link.ledger.owes_only(self):
             await self._requester.clear_the_line(self, self.command, self._watchdog)
+            self._check_open()
             if self._last_write is None:
                 self._connection = self._link.connection  # A resync may have opened another.
 
@@ -121,6 +123,7 @@ class Exchange:
                 return reply.frames.popleft()
             if reply.is_over:
                 return None
+            self._check_open()
             self._connection.check()
             await self._link.news.wait()
         reply.raise_error()
@@ -153,6 +156,8 @@ class Exchange:
     def _close(self, *, is_cut_short: bool) -> None:
         self._is_closed = True
         self._link.intake.prompt = None
+        if self._is_receiving:
+            self._link.news.wake()
         if self._last_write is not None:
             self._connection.withdraw(self._last_write)
             if is_cut_short:

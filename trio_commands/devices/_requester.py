@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 from math import inf
 from typing import Any
@@ -13,7 +12,7 @@ from trio.lowlevel import enable_ki_protection
 from trio_commands import Command, RecoveryError, current_command
 from trio_commands._common.callables import check_plain
 from trio_commands._common.errors import describe
-from trio_commands.devices._connection import Connection, Write
+from trio_commands.devices._connection import BUSY, Connection, Write
 from trio_commands.devices._intake import log_unwanted, logger
 from trio_commands.devices._ledger import FrameTest, Reply
 from trio_commands.devices._link import Link
@@ -40,7 +39,7 @@ class Requester:
     @enable_ki_protection
     async def request(
         self, data: bytes, accept: FrameTest | None, is_last: FrameTest, watchdog: float
-    ) -> deque[bytes]:
+    ) -> list[bytes]:
         """The body of a command. It is woken only for the reply, not for the write."""
         link = self._link
         if link.ledger.owed:
@@ -58,7 +57,7 @@ class Requester:
             link.ledger.abandon(self)
             discard(reply, log_unwanted)
             raise
-        return reply.frames
+        return list(reply.frames)
 
     @enable_ki_protection
     async def send(self, data: bytes, watchdog: float) -> None:
@@ -69,15 +68,9 @@ class Requester:
         await connection.finish(self.start(connection, data, None))
 
     async def clear_the_line(self, owner: object, command: Command[Any], watchdog: float) -> None:
-        """See that nothing is owed, except to `owner`."""
-        ledger = self._link.ledger
-        if ledger.owes_only(owner):
-            return
-        if any(reply.owner not in (owner, None) for reply in ledger.owed):
-            raise RuntimeError(
-                "another exchange on this device still expects frames: "
-                "use its send() and receive(), or call its done() first"
-            )
+        """Deal with what is owed to others than `owner`: a debt needs a resync."""
+        if any(reply.owner not in (owner, None) for reply in self._link.ledger.owed):
+            raise RuntimeError(BUSY)
         command.reset_watchdog(inf)  # A resync has recover_timeout instead.
         try:
             await self._recovery.recover_within_command()

@@ -35,7 +35,7 @@ class Shortcut:
         """Returns what is left for the stream, which will also meet any error again."""
         try:
             return data[self._socket.send(data) :]
-        except OSError:
+        except (OSError, TypeError):
             return data
 
     def close(self) -> None:
