@@ -146,6 +146,15 @@ async def test_a_blocks_error_comes_out_untouched(kind):
     assert (len(caught.traceback), caught.value.__context__) == (1, None)
 
 
+async def test_a_group_that_is_no_failure_comes_out_as_the_same_object():
+    group = BaseExceptionGroup("", [SystemExit(), OSError()])
+    async with open_queue() as processor:
+        with pytest.raises(BaseExceptionGroup) as caught:
+            async with processor.exclusive(watchdog=1):
+                raise group
+    assert caught.value is group
+
+
 async def test_a_block_that_a_listener_cancels_at_its_start_never_runs(log):
     async with open_queue() as processor:
         processor.add_listener(lambda command: command.state is State.RUNNING and command.cancel())

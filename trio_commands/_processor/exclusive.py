@@ -7,7 +7,6 @@ steps it through the rest. Neither stretch waits for Trio, since a block has no 
 from __future__ import annotations
 
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from types import TracebackType, coroutine
 from typing import Any
 
@@ -71,10 +70,10 @@ class Exclusive:
     ) -> Coroutine[Any, Any, None]:
         job = self._job
         if error is None:
-            self._resume(None)
+            _finish(self._execution.send, None)
         elif isinstance(error, Exception):  # Not thrown: a StopIteration would pass for a return.
             note_failure(job, error)
-            self._resume(NO_RESULT)
+            _finish(self._execution.send, NO_RESULT)
         elif self._escapes(error):
             error.with_traceback(traceback)  # Without the frames that it was thrown through.
             return _yield_unless_waited(job)
@@ -82,20 +81,22 @@ class Exclusive:
             job.unwrap()
         return _yield_unless_waited(job)
 
-    def _resume(self, result: object) -> None:
-        with suppress(StopIteration):
-            self._execution.send(result)
-
     def _escapes(self, error: BaseException) -> bool:
         """Pass a cancellation, or the like, through the watchdog. False if it stopped there."""
         try:
-            with suppress(StopIteration):
-                self._execution.throw(error)
+            _finish(self._execution.throw, error)
         except BaseException as escaping:
             if escaping is error:
                 return True
             raise  # What is left of a group, without our cancellation.
         return False
+
+
+def _finish(resume: Callable[[Any], object], argument: object) -> None:
+    try:  # noqa: SIM105  # From Python 3.12, `suppress` would copy a group that passes through.
+        resume(argument)
+    except StopIteration:
+        pass
 
 
 async def _yield_unless_waited(job: Job) -> None:
