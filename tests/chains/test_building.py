@@ -89,7 +89,7 @@ async def fetch(ctx):
         (reused_loop, "make a new loop"),
         (contains_itself, "contain itself"),
         (lambda: nested(51), "more than 50 deep"),
-        (lambda: wrapped(201), "more than 200 wrappers"),
+        (lambda: wrapped(101), "more than 100 wrappers"),
     ],
 )
 def test_a_wrong_shape(build, message):
@@ -139,7 +139,7 @@ def test_a_misspelt_method():
 
 
 async def test_the_most_wrappers_run_inside_the_most_blocks():
-    step = wrapped(200)
+    step = wrapped(100)
     for _ in range(49):
         step = CommandExecutor(step)
     assert await CommandExecutor(step).run({"a": 1}) == {"a": 1}

@@ -16,7 +16,7 @@ Handler = Callable[[Exception], object]
 
 _GENERATOR = inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
 MAX_DEPTH = 50
-MAX_WRAPPERS = 200  # With MAX_DEPTH blocks too, this fits in Python's usual recursion limit.
+MAX_WRAPPERS = 100  # With MAX_DEPTH blocks too, this fits in Python's usual recursion limit.
 TOO_DEEP = f"the chain nests more than {MAX_DEPTH} deep: flatten it, or repeat with a loop"
 
 
