@@ -218,6 +218,22 @@ async def test_a_call_that_races_the_end_of_its_exchange_leaves_the_line_free(wi
         assert (await device.request(b"a"), trio.current_time()) == (b"re a", 0)
 
 
+async def test_the_end_of_an_exchange_withdraws_all_its_waiting_sends(nursery):
+    async def send(payload):
+        with pytest.raises(trio.ClosedResourceError):
+            await x.send(payload)
+
+    line = Scripted()
+    line.byte_takes = 0.125
+    async with opened(line.connect) as device:
+        async with device.exchange() as x:
+            for write, payload in ((device.send_now, b"now"), (send, b"a"), (send, b"b")):
+                nursery.start_soon(write, payload)
+                await wait_all_tasks_blocked()
+        await device.send(b"c")
+    assert (line.written, trio.current_time()) == ([b"now\nc\n"], 0.75)
+
+
 async def test_a_request_cannot_get_in_behind_an_exchanges_waiting_send(nursery):
     line = Scripted()
     line.byte_takes = 0.125

@@ -79,12 +79,11 @@ class Connection:
             self._writer.wake()
         return write
 
-    def withdraw(self, write: Write) -> None:
-        """Take a write back if it has not begun."""
-        if write in self._writes:
-            del self._writes[write]
-            write.is_withdrawn = True
-            write.wake()
+    def withdraw_requests(self, owner: object) -> None:
+        """Take back all of its writes that have not begun."""
+        for write in list(self._writes):
+            if write.reply is not None and write.reply.owner is owner:
+                self._withdraw(write)
 
     async def finish(self, write: Write) -> None:
         """Wait for a write. Giving up withdraws it."""
@@ -96,7 +95,7 @@ class Connection:
                     raise trio.ClosedResourceError("nothing was sent, as its exchange has ended")
                 await write.wakeup.wait()
         finally:
-            self.withdraw(write)
+            self._withdraw(write)
 
     @enable_ki_protection
     async def write(self, data: bytes, timeout: float) -> None:
@@ -181,6 +180,12 @@ class Connection:
             if last is not None and last.owner is not write.reply.owner:
                 raise RuntimeError(BUSY)
         self._writes[write] = None
+
+    def _withdraw(self, write: Write) -> None:
+        if write in self._writes:
+            del self._writes[write]
+            write.is_withdrawn = True
+            write.wake()
 
     def _begin(self, write: Write) -> None:
         self._writing = write

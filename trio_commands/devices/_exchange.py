@@ -158,10 +158,9 @@ class Exchange:
         self._link.intake.prompt = None
         if self._is_receiving:
             self._link.news.wake()
-        if self._last_write is not None:
-            self._connection.withdraw(self._last_write)
-            if is_cut_short:
-                self._link.ledger.abandon(self)
+        self._connection.withdraw_requests(self)
+        if is_cut_short and self._last_write is not None:
+            self._link.ledger.abandon(self)
         self._link.ledger.strike_out(self)
         if is_cut_short and self._is_guessing:
             self._link.ledger.owe_unknown(trio.current_time())

@@ -45,7 +45,7 @@ class Requester:
         if link.ledger.owed:
             await self.clear_the_line(self, running_command(), watchdog)
         connection, reply = link.connection, Reply(self, accept, is_last)
-        write = self.start(connection, data, reply)
+        self.start(connection, data, reply)
         try:
             while not reply.is_over and reply.error is None:
                 connection.check()
@@ -53,7 +53,7 @@ class Requester:
             if reply.error is not None:
                 reply.raise_error()
         except BaseException:
-            connection.withdraw(write)
+            connection.withdraw_requests(self)
             link.ledger.abandon(self)
             discard(reply, log_unwanted)
             raise
