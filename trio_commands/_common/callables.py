@@ -24,10 +24,9 @@ def name_of(fn: object) -> str:
 
 def is_async(fn: object) -> bool:
     """Whether `fn` is declared async, looking through partials and `__call__`."""
+    fn = without_partials(fn)
     if type(fn) is FunctionType:  # The usual case, at a tenth of the cost.
         return bool(fn.__code__.co_flags & inspect.CO_COROUTINE)
-    if isinstance(fn, partial):
-        return is_async(fn.func)
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 

@@ -68,6 +68,11 @@ def is_cancellation(error: BaseException) -> bool:
     return all(isinstance(leaf, trio.Cancelled) for leaf in leaves(error))
 
 
+def has_cancellation(error: BaseException) -> bool:
+    """Like `is_cancellation`, but a group may hold other errors too."""
+    return any(isinstance(leaf, trio.Cancelled) for leaf in leaves(error))
+
+
 def describe(error: BaseException) -> str:
     """The error as the last line of a traceback shows it."""
     return f"{type(error).__name__}: {error}".removesuffix(": ")

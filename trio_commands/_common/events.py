@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -71,12 +71,11 @@ enclosing_id: ContextVar[int | None] = ContextVar("enclosing_id", default=None)
 chain_observers: ContextVar[tuple[Observer, ...]] = ContextVar("chain_observers", default=())
 
 
-def emit(observers: Iterable[Observer], event: Event) -> None:
-    for observer in observers:
-        try:
-            observer(event)
-        except Exception:
-            logger.exception("observer %r failed on %r", observer, event)
+def call_observer(observer: Observer, event: Event) -> None:
+    try:
+        observer(event)
+    except Exception:
+        logger.exception("observer %r failed on %r", observer, event)
 
 
 class observe:

@@ -7,7 +7,7 @@ from types import TracebackType
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands._common.errors import is_cancellation, leaves, reraise
+from trio_commands._common.errors import has_cancellation, is_cancellation, leaves, reraise
 
 
 class BareNursery:
@@ -35,7 +35,7 @@ class BareNursery:
         # Only a cancellation goes through the nursery, whose scope may be the one to absorb it.
         # Any other error is held back, as the nursery would wrap it, and copy it if it is a group.
         held = None
-        if error is not None and not any(isinstance(e, trio.Cancelled) for e in leaves(error)):
+        if error is not None and not has_cancellation(error):
             held, kind, error = error, None, None
             if not (self._patient and isinstance(held, Exception)):
                 self._nursery.cancel_scope.cancel()

@@ -8,7 +8,7 @@ from contextvars import Context, copy_context
 from typing import Any
 
 from trio_commands._common.errors import reraise
-from trio_commands._common.events import Admission, Event, EventKind, Observer, emit
+from trio_commands._common.events import Admission, Event, EventKind, Observer, call_observer
 from trio_commands._processor.job import Job, Listener, logger, subscribe
 from trio_commands._processor.state import FINISHED, PENDING, RUNNING, TRANSITIONS, State
 
@@ -63,7 +63,7 @@ class Publisher:
     def emit(self, event: Event) -> None:
         for observer in tuple(self.observers.values()):
             try:
-                emit([observer], event)
+                call_observer(observer, event)
             except BaseException as error:  # The rest must still hear.
                 self._escaping = error
         if self._escaping is not None and not self._in_round:

@@ -172,14 +172,14 @@ class Turn:
         self._older_nurseries = 0 if task is self.worker_task else len(task.child_nurseries)
 
     def release(self) -> None:
-        task, self._task = self._task, None
+        by_worker = self._task is self.worker_task is not None
+        self._task = None
         # `nursery.start` can move a task out of a command while the task is in a nested one.
         # The turn then stays held, until the inner turn stalls and calls this again.
         if self.inner is None or self.inner.is_idle:
             self.holder = self.inner = None
-            is_awaited = self.line.size or self.stalled.sleepers or self.outer
-            # The worker needs no nudge: it looks for the next job by itself.
-            if is_awaited and (task is None or task is not self.worker_task):
+            # The worker looks for the next job by itself.
+            if not by_worker and (self.line.size or self.stalled.sleepers or self.outer):
                 self.nudge()
 
     def _stall(self) -> None:

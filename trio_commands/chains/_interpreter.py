@@ -14,8 +14,8 @@ from trio_commands._common.events import (
     Event,
     EventKind,
     Observer,
+    call_observer,
     chain_observers,
-    emit,
     enclosing_id,
     new_id,
 )
@@ -152,5 +152,6 @@ class _Reported:
             self._emit(EventKind.STEP_ENDED, ending)
 
     def _emit(self, kind: EventKind, error: BaseException | None) -> None:
-        now = trio.current_time()
-        emit(self._observers, Event(kind, self._id, self._parent_id, self.__name__, 0, now, error))
+        event = Event(kind, self._id, self._parent_id, self.__name__, 0, trio.current_time(), error)
+        for observer in self._observers:
+            call_observer(observer, event)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from trio.testing import wait_all_tasks_blocked
 
 from trio_commands._common.callables import call_user, name_of
-from trio_commands._common.errors import leaves, reraise
+from trio_commands._common.errors import has_cancellation, leaves, reraise
 from trio_commands._common.wakeup import Wakeup
 from trio_commands.testing._guest import DEADLOCK_AFTER, GuestRun
 
@@ -89,7 +89,7 @@ class _Example:
         try:
             value = await call_user(request)
         except BaseException as error:  # Hypothesis stops an example with a BaseException.
-            if any(isinstance(leaf, trio.Cancelled) for leaf in leaves(error)):
+            if has_cancellation(error):
                 raise
             return outcome.Error(error)
         if self._settles:
