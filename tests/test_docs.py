@@ -13,7 +13,7 @@ from trio.testing import MockClock
 
 from simulators import free_port, julabo_bath
 from tests.helpers import ROOT, python
-from trio_commands._processor.state import TRANSITIONS
+from trio_commands._processor.rules.state import TRANSITIONS
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]

@@ -15,6 +15,7 @@ PACKAGE = ROOT / "trio_commands"
 MAY_IMPORT = {
     "_common": {"_common"},
     "_processor": {"_common", "_processor"},
+    "_threads": {"_common", "_processor", "_threads"},
     "chains": {"_common", "", "chains"},
     "devices": {"_common", "_processor", "", "devices"},
     "testing": {"_common", "", "devices", "testing"},
@@ -42,7 +43,7 @@ print(pathlib.Path(trio_commands.__file__).with_name("py.typed").resolve(strict=
 def test_imports_point_only_downwards(layer):
     imported = {
         node.module
-        for path in (PACKAGE / layer).glob("*.py")
+        for path in (PACKAGE / layer).rglob("*.py")
         for node in ast.parse(path.read_text()).body
         if isinstance(node, ast.ImportFrom) and node.module.startswith("trio_commands")
     }
@@ -69,7 +70,7 @@ def test_no_files_import_each_other_in_a_circle():
     }
     imports = {module: set(imported_by(path)) & set(files) for module, path in files.items()}
     order = list(graphlib.TopologicalSorter(imports).static_order())  # A circle raises, by name.
-    assert order.index("trio_commands._processor.scheduler") < order.index("trio_commands")
+    assert order.index("trio_commands._processor.rules.scheduler") < order.index("trio_commands")
 
 
 def test_types_carry_through_for_users(tmp_path):

@@ -8,21 +8,21 @@ from trio_commands._common.errors import (
     Halted,
     RecoveryError,
 )
-from trio_commands._processor.command import Command, current_command
-from trio_commands._processor.kinds import CallbackCommand, LambdaCommand
+from trio_commands._polling import Poll, Reading, open_poll
+from trio_commands._pool import CommandPool
 from trio_commands._processor.lifetime import (
     ProcessorOptions,
     open_processor,
     open_queue,
     serve_processor,
 )
-from trio_commands._processor.options import BlockOptions, CommandOptions
-from trio_commands._processor.polling import Poll, Reading, open_poll
-from trio_commands._processor.pool import CommandPool
 from trio_commands._processor.processor import CommandProcessor, ProcessorStatistics
 from trio_commands._processor.reserve import reserve
-from trio_commands._processor.state import State
-from trio_commands._processor.thread import ProcessorThread
+from trio_commands._processor.rules.options import BlockOptions, CommandOptions
+from trio_commands._processor.rules.state import State
+from trio_commands._processor.running.command import Command, current_command
+from trio_commands._processor.running.kinds import CallbackCommand, LambdaCommand
+from trio_commands._threads.thread import ProcessorThread
 
 __all__ = [
     "BlockOptions",

@@ -12,8 +12,8 @@ import trio
 
 from tests.benchmarks.harness import compare, noop, on_asyncio
 from trio_commands import open_processor
-from trio_commands._processor.publisher import Publisher
-from trio_commands._processor.state import PENDING, RUNNING, TRANSITIONS
+from trio_commands._processor.rules.publisher import Publisher
+from trio_commands._processor.rules.state import PENDING, RUNNING, TRANSITIONS
 from trio_commands.tracing import Timeline
 
 SIZE = 20_000

@@ -15,10 +15,10 @@ from trio_commands.devices import (
     Sized,
     Tagged,
 )
-from trio_commands.devices._core import Core
-from trio_commands.devices._errors import Broken
-from trio_commands.devices._ledger import OVER, OWED, QUEUED, Request, always
-from trio_commands.devices._vocabulary import (
+from trio_commands.devices._protocol.core import Core
+from trio_commands.devices._protocol.errors import Broken
+from trio_commands.devices._protocol.ledger import OVER, OWED, QUEUED, Request, always
+from trio_commands.devices._protocol.vocabulary import (
     Cancel,
     Deliver,
     DeviceState,

@@ -30,11 +30,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from trio_commands.devices import AwaitReply, Delimited, Marker, Reconnect, Sized, Tagged
-from trio_commands.devices._core import Core
-from trio_commands.devices._errors import Broken
-from trio_commands.devices._ledger import OWED, Request, always
-from trio_commands.devices._probing import Prober
-from trio_commands.devices._vocabulary import (
+from trio_commands.devices._protocol.core import Core
+from trio_commands.devices._protocol.errors import Broken
+from trio_commands.devices._protocol.ledger import OWED, Request, always
+from trio_commands.devices._protocol.probing import Prober
+from trio_commands.devices._protocol.vocabulary import (
     Deliver,
     DeviceState,
     HangUp,

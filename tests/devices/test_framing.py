@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trio_commands.devices import Datagrams, Delimited, FramingError, Silence, Sized
-from trio_commands.devices._framing import cutter_for
+from trio_commands.devices._protocol.framing import cutter_for
 
 SILENCE = object()
 

@@ -18,9 +18,9 @@ from trio_commands.devices import (
     FramingError,
     Sized,
     Tagged,
-    _logbook,
     open_device,
 )
+from trio_commands.devices._io import logbook
 from trio_commands.testing import Corrupt, Delay, Disconnect, Drop, FakeDevice, Noise
 from trio_commands.tracing import EventKind, Timeline
 
@@ -143,7 +143,7 @@ async def test_a_timeline_draws_the_traffic(wire, with_bytes):
 
 async def test_with_no_observer_no_event_is_made(wire, monkeypatch):
     made = []
-    monkeypatch.setattr(_logbook, "Traffic", lambda *args: made.append(args))
+    monkeypatch.setattr(logbook, "Traffic", lambda *args: made.append(args))
     async with fake_device(wire, is_event=is_event) as device:
         await converse(device, wire)
     assert made == []

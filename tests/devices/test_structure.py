@@ -26,8 +26,8 @@ def reached_from(module, seen):
 
 
 def test_the_core_imports_no_trio_and_no_clock():
-    reached = reached_from("trio_commands.devices._core", set())
-    assert "trio_commands.devices._ledger" in reached and "trio_commands" not in reached
+    reached = reached_from("trio_commands.devices._protocol.core", set())
+    assert "trio_commands.devices._protocol.ledger" in reached and "trio_commands" not in reached
     assert not {name.partition(".")[0] for name in reached} & {"trio", "time", "socket", "os"}
 
 

@@ -30,9 +30,9 @@ from trio_commands.devices import (
     DeviceState,
     Reconnect,
     Serial,
-    _addresses,
     open_device,
 )
+from trio_commands.devices._io import addresses
 
 pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("caplog")]
 
@@ -226,7 +226,7 @@ async def test_a_datagram_that_is_too_long_is_not_a_cut_write():
 
 @pytest.fixture(params=[pytest.param(way, marks=needs_pty) for way in ("descriptor", "threads")])
 async def line(request, monkeypatch, nursery):
-    monkeypatch.setattr(_addresses, "HAS_DESCRIPTORS", request.param == "descriptor")
+    monkeypatch.setattr(addresses, "HAS_DESCRIPTORS", request.param == "descriptor")
     with closing(Pty()) as line:
         line.received = []
         nursery.start_soon(answer_lines, line.stream, line.received)

@@ -21,7 +21,7 @@ from trio_commands import (
     open_processor,
     reserve,
 )
-from trio_commands._processor.scheduler import WAIT
+from trio_commands._processor.rules.scheduler import WAIT
 from trio_commands.testing import TrioStateMachine, check_invariants, initialize, invariant, rule
 from trio_commands.tracing import EventKind
 

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from trio_commands import Halted, RecoveryError, State
-from trio_commands._processor.gate import Gate
-from trio_commands._processor.job import Job
-from trio_commands._processor.levels import Level
-from trio_commands._processor.options import GROUP, NO_OPTIONS
-from trio_commands._processor.queue import Queue
-from trio_commands._processor.scheduler import RECOVER, START, WAIT, Scheduler
+from trio_commands._processor.rules.gate import Gate
+from trio_commands._processor.rules.job import Job
+from trio_commands._processor.rules.levels import Level
+from trio_commands._processor.rules.options import GROUP, NO_OPTIONS
+from trio_commands._processor.rules.queue import Queue
+from trio_commands._processor.rules.scheduler import RECOVER, START, WAIT, Scheduler
 
 
 class Task:

@@ -20,15 +20,15 @@ from trio_commands._common.interruptions import PATIENCE_AT_EXIT, exits_in
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_duration, check_limit, check_name
 from trio_commands._common.trio_thread import current_trio_thread
-from trio_commands._processor.futures import CLOSED
-from trio_commands._processor.gate import Gate
-from trio_commands._processor.job import Failure
-from trio_commands._processor.levels import Level
-from trio_commands._processor.options import NO_OPTIONS
 from trio_commands._processor.processor import CommandProcessor
-from trio_commands._processor.scheduler import Scheduler, Supervisor
-from trio_commands._processor.state import CANCELLED
-from trio_commands._processor.worker import Workers
+from trio_commands._processor.rules.gate import Gate
+from trio_commands._processor.rules.job import Failure
+from trio_commands._processor.rules.levels import Level
+from trio_commands._processor.rules.options import NO_OPTIONS
+from trio_commands._processor.rules.scheduler import Scheduler, Supervisor
+from trio_commands._processor.rules.state import CANCELLED
+from trio_commands._processor.running.futures import CLOSED
+from trio_commands._processor.running.worker import Workers
 
 LastWork = Callable[[], Awaitable[None]]
 

@@ -21,16 +21,16 @@ from trio.lowlevel import (
 from trio_commands._common.callables import check_plain
 from trio_commands._common.events import Observer, new_id
 from trio_commands._common.wakeup import Wakeup
-from trio_commands._processor.command import Command
-from trio_commands._processor.exclusive import Block, Hold
-from trio_commands._processor.execution import execute, wait_for_turn
-from trio_commands._processor.futures import CLOSED, Inbox
-from trio_commands._processor.job import SUBMITTED, WAITING_FOR_ROOM, Job
-from trio_commands._processor.levels import Level, Turn
-from trio_commands._processor.options import NO_OPTIONS, BlockOptions, CommandOptions
-from trio_commands._processor.scheduler import Scheduler
-from trio_commands._processor.state import ABORTED, CANCELLED, FINISHED, RUNNING, WATCHDOG
-from trio_commands._processor.submission import make_job, unclaim
+from trio_commands._processor.rules.job import SUBMITTED, WAITING_FOR_ROOM, Job
+from trio_commands._processor.rules.levels import Level, Turn
+from trio_commands._processor.rules.options import NO_OPTIONS, BlockOptions, CommandOptions
+from trio_commands._processor.rules.scheduler import Scheduler
+from trio_commands._processor.rules.state import ABORTED, CANCELLED, FINISHED, RUNNING, WATCHDOG
+from trio_commands._processor.running.command import Command
+from trio_commands._processor.running.exclusive import Block, Hold
+from trio_commands._processor.running.execution import execute, wait_for_turn
+from trio_commands._processor.running.futures import CLOSED, Inbox
+from trio_commands._processor.running.submission import make_job, unclaim
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")

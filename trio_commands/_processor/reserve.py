@@ -7,10 +7,10 @@ from contextlib import AbstractAsyncContextManager
 from math import inf
 from typing import Unpack
 
-from trio_commands._processor.command import Command
-from trio_commands._processor.exclusive import Block, Hold
-from trio_commands._processor.options import NO_OPTIONS, BlockOptions
 from trio_commands._processor.processor import CommandProcessor
+from trio_commands._processor.rules.options import NO_OPTIONS, BlockOptions
+from trio_commands._processor.running.command import Command
+from trio_commands._processor.running.exclusive import Block, Hold
 
 
 def reserve(

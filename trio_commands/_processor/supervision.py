@@ -11,17 +11,17 @@ from trio.lowlevel import current_task, enable_ki_protection
 from trio_commands._common.errors import CommandTimeoutError
 from trio_commands._common.events import Event
 from trio_commands._common.wakeup import Wakeup
-from trio_commands._processor.command import Command
-from trio_commands._processor.execution import execute, wait_for_turn
-from trio_commands._processor.gate import Gate, Recovery
-from trio_commands._processor.job import Cancellation, Failure, Job, running_job
-from trio_commands._processor.levels import Level, Turn
 from trio_commands._processor.lifetime import Plan
-from trio_commands._processor.options import GROUP, check_hashable
 from trio_commands._processor.processor import CommandProcessor
-from trio_commands._processor.scheduler import turn_away
-from trio_commands._processor.state import WATCHDOG
-from trio_commands._processor.submission import make_job
+from trio_commands._processor.rules.gate import Gate, Recovery
+from trio_commands._processor.rules.job import Cancellation, Failure, Job, running_job
+from trio_commands._processor.rules.levels import Level, Turn
+from trio_commands._processor.rules.options import GROUP, check_hashable
+from trio_commands._processor.rules.scheduler import turn_away
+from trio_commands._processor.rules.state import WATCHDOG
+from trio_commands._processor.running.command import Command
+from trio_commands._processor.running.execution import execute, wait_for_turn
+from trio_commands._processor.running.submission import make_job
 
 __all__ = [
     "GROUP",

@@ -1,24 +1,34 @@
 """Request and reply over a real wire, never out of step."""
 
-from trio_commands.devices._addresses import TCP, UDP, Serial
 from trio_commands.devices._device import Device
-from trio_commands.devices._errors import FramingError, OutOfStep
 from trio_commands.devices._exchange import Exchange
-from trio_commands.devices._framing import Datagrams, Decoder, Delimited, Framing, Silence, Sized
-from trio_commands.devices._opening import open_device
-from trio_commands.devices._resync import AwaitReply, Marker, Reconnect, Resync, Tagged
-from trio_commands.devices._transports import Connect
-from trio_commands.devices._vocabulary import DeviceState, FrameTest
+from trio_commands.devices._io.addresses import TCP, UDP, Serial
+from trio_commands.devices._io.errors import ConnectionLost
+from trio_commands.devices._io.transports import Connect
+from trio_commands.devices._opening import DeviceOptions, open_device
+from trio_commands.devices._protocol.errors import FramingError, OutOfStep
+from trio_commands.devices._protocol.framing import (
+    Datagrams,
+    Decoder,
+    Delimited,
+    Framing,
+    Silence,
+    Sized,
+)
+from trio_commands.devices._protocol.resync import AwaitReply, Marker, Reconnect, Resync, Tagged
+from trio_commands.devices._protocol.vocabulary import DeviceState, FrameTest
 
 __all__ = [
     "TCP",
     "UDP",
     "AwaitReply",
     "Connect",
+    "ConnectionLost",
     "Datagrams",
     "Decoder",
     "Delimited",
     "Device",
+    "DeviceOptions",
     "DeviceState",
     "Exchange",
     "FrameTest",

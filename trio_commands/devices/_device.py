@@ -15,14 +15,15 @@ from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.trio_thread import current_trio_thread
 from trio_commands._common.wakeup import Wakeup
 from trio_commands._processor.supervision import GROUP
-from trio_commands.devices._diagnosis import why_not_ready, why_unanswered
-from trio_commands.devices._driver import UNADDRESSED, Driver, is_sent, is_unwinding
-from trio_commands.devices._errors import OutOfStep
 from trio_commands.devices._exchange import Exchange, ExchangeBlock
-from trio_commands.devices._framing import check_bytes
-from trio_commands.devices._ledger import Request, always
-from trio_commands.devices._recovery import CLOSED, Readiness
-from trio_commands.devices._vocabulary import DeviceState, FrameTest, Link
+from trio_commands.devices._io.driver import UNADDRESSED, Driver, is_sent, is_unwinding
+from trio_commands.devices._io.errors import ConnectionLost
+from trio_commands.devices._io.readiness import CLOSED, Readiness
+from trio_commands.devices._protocol.diagnosis import why_not_ready, why_unanswered
+from trio_commands.devices._protocol.errors import OutOfStep
+from trio_commands.devices._protocol.framing import check_bytes
+from trio_commands.devices._protocol.ledger import Request, always
+from trio_commands.devices._protocol.vocabulary import DeviceState, FrameTest, Link
 
 
 class Device:
@@ -89,7 +90,7 @@ class Device:
         Raises:
             CommandTimeoutError: No reply came in time. The message says what did come.
             RecoveryError: Nothing was written, as the device is offline or out of step.
-            trio.BrokenResourceError: The connection was lost, or the device was reset. The
+            ConnectionLost: The connection was lost, or the device was reset. The
                 request may have been carried out.
             FramingError: The bytes from the device made no sense.
             CommandCancelled: It was cancelled or halted, or an urgent request was written.
@@ -119,7 +120,6 @@ class Device:
         Raises:
             FramingError: The reply may have lost a frame, or has passed 64 MiB.
             CommandError: As for `request`.
-            trio.BrokenResourceError: As for `request`.
         """
         check_plain("is_last", is_last)
         request = self._driver.make_request(payload, accept, is_last, tag)
@@ -140,7 +140,6 @@ class Device:
 
         Raises:
             CommandError: As for `request`.
-            trio.BrokenResourceError: As for `request`.
         """
         await self._run(self._driver.send, self._driver.make_send(payload, tag), options)
 
@@ -187,7 +186,7 @@ class Device:
             raw: Write it as it is, without the framing.
 
         Raises:
-            trio.BrokenResourceError: The device is offline, or a write was cut.
+            ConnectionLost: The device is offline, or a write was cut.
             CommandTimeoutError: The write, or its echo, took longer than the watchdog.
         """
         self._trio_thread.require("device.send_now", "trio.from_thread.run(device.send_now, ...)")
@@ -205,7 +204,7 @@ class Device:
             ):
                 raise trio.ClosedResourceError(CLOSED)
             if core.link not in (Link.OPEN, Link.LEAVING):
-                raise trio.BrokenResourceError(why_not_ready(core, trio.current_time()))
+                raise ConnectionLost(why_not_ready(core, trio.current_time()))
             return await driver.transact(request, None, is_sent)
         why = why_unanswered(core, request)
         raise CommandTimeoutError(f"send_now passed its watchdog of {watchdog:g} s: {why}")

@@ -17,11 +17,12 @@ from trio_commands._common.callables import check_plain
 from trio_commands._common.errors import reraise
 from trio_commands._common.wakeup import Broadcast
 from trio_commands._processor.supervision import Job, explain_timeout
-from trio_commands.devices._diagnosis import why_unanswered
-from trio_commands.devices._driver import Driver, is_sent, raise_error
-from trio_commands.devices._errors import Broken
-from trio_commands.devices._ledger import ANY_TAG, OVER, QUEUED, Request
-from trio_commands.devices._vocabulary import Fate, FrameTest
+from trio_commands.devices._io.driver import Driver, is_sent, raise_error
+from trio_commands.devices._io.errors import ConnectionLost
+from trio_commands.devices._protocol.diagnosis import why_unanswered
+from trio_commands.devices._protocol.errors import Broken
+from trio_commands.devices._protocol.ledger import ANY_TAG, OVER, QUEUED, Request
+from trio_commands.devices._protocol.vocabulary import Fate, FrameTest
 
 
 class Exchange:
@@ -71,7 +72,7 @@ class Exchange:
             tag: Its tag, in place of `tag_of(payload)`.
 
         Raises:
-            trio.BrokenResourceError: The connection was lost, or the device was reset.
+            ConnectionLost: The connection was lost, or the device was reset.
             RecoveryError: The device could not be brought back in step first.
         """
         await self._wait_if_cut_off()
@@ -97,7 +98,7 @@ class Exchange:
         With no request unanswered, it waits for whatever the device says next.
 
         Raises:
-            trio.BrokenResourceError: The connection was lost, or the device was reset.
+            ConnectionLost: The connection was lost, or the device was reset.
             FramingError: The bytes made no sense, or the reply may have lost a frame.
             trio.BusyResourceError: Another task is receiving already.
         """
@@ -204,7 +205,7 @@ class Exchange:
     def _check_usable(self) -> None:
         self._check_open()
         if self._session not in (None, self._core.session):
-            raise trio.BrokenResourceError(
+            raise ConnectionLost(
                 "the connection was lost, or the device was reset, during this exchange"
             )
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AbstractAsyncContextManager
 from math import inf
+from typing import TypedDict
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -19,20 +20,39 @@ from trio_commands._common.errors import reraise
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_duration, check_flag
 from trio_commands._processor.supervision import Gate, Plan, Supervision
-from trio_commands.devices._addresses import TCP, UDP, Serial
-from trio_commands.devices._connecting import Connector
 from trio_commands.devices._device import Device
-from trio_commands.devices._driver import Driver
-from trio_commands.devices._errors import OutOfStep
-from trio_commands.devices._framing import Datagrams, Framing
-from trio_commands.devices._recovery import Readiness
-from trio_commands.devices._resync import AwaitReply, Resync, Tagged
-from trio_commands.devices._transports import Connect
-from trio_commands.devices._vocabulary import FrameTest, Link, Settings
+from trio_commands.devices._io.addresses import TCP, UDP, Serial
+from trio_commands.devices._io.connecting import Connector
+from trio_commands.devices._io.driver import Driver
+from trio_commands.devices._io.readiness import Readiness
+from trio_commands.devices._io.transports import Connect
+from trio_commands.devices._protocol.errors import OutOfStep
+from trio_commands.devices._protocol.framing import Datagrams, Framing
+from trio_commands.devices._protocol.resync import AwaitReply, Resync, Tagged
+from trio_commands.devices._protocol.vocabulary import FrameTest, Link, Settings
 
 Hook = Callable[[Device], object]
 ON_CLOSE_TIME = 30.0
 _DEFAULT_RESYNC = AwaitReply()
+
+
+class DeviceOptions(TypedDict, total=False):
+    """The keywords of `open_device` that a driver passes on unchanged.
+
+    They describe the link and the program, and not the protocol::
+
+        def open_bath(connect: Connect, **options: Unpack[DeviceOptions]):
+            return open_device(connect, LINES, watchdog=1, on_close=heater_off, **options)
+    """
+
+    wait: bool
+    gap: float
+    echo: bool
+    concurrency: float
+    max_pending: float
+    delay_before_next: float
+    recover_timeout: float
+    name: str | None
 
 
 def open_device(

@@ -16,7 +16,7 @@ from trio_commands._common.errors import is_cancellation
 from trio_commands._common.quantities import check_flag
 from trio_commands._common.wakeup import Broadcast
 from trio_commands.devices import Datagrams, Framing
-from trio_commands.devices._framing import check_bytes, cutter_for
+from trio_commands.devices._protocol.framing import check_bytes, cutter_for
 from trio_commands.testing._faults import (
     Corrupt,
     Delay,

@@ -1,0 +1,1 @@
+"""Who may start, and when. Nothing here awaits."""

@@ -1,0 +1,263 @@
+"""One use of a command: its phase, its watchdog, and the signals that race to end it.
+
+The first signal sets `verdict`, and later ones are ignored. `state`, which users see, follows when
+the body has unwound. All this is kept out of `Command`, so that a subclass may use any attribute
+names that it likes, and so that a pool renews a command by giving it a new job.
+"""
+
+from __future__ import annotations
+
+import enum
+import logging
+from collections.abc import Callable
+from contextvars import Context, ContextVar
+from math import inf
+from types import TracebackType
+from typing import Any, NamedTuple, Protocol
+
+import outcome
+from trio import CancelScope, move_on_after
+
+from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, reraise
+from trio_commands._common.events import Event, EventKind, new_id
+from trio_commands._common.trio_thread import TrioThread
+from trio_commands._common.wakeup import Wakeup
+from trio_commands._processor.rules.options import Options
+from trio_commands._processor.rules.state import (
+    ABORTED,
+    CANCELLED,
+    FINISHED,
+    PENDING,
+    RUNNING,
+    WATCHDOG,
+    State,
+)
+
+logger = logging.getLogger("trio_commands.processor")
+running_job: ContextVar[Job | None] = ContextVar("running_job", default=None)
+Listener = Callable[[Any], object]
+
+
+class Phase(enum.Enum):
+    """Where a job is. It only moves down this list, unless a submission is undone."""
+
+    NEW = enum.auto()
+    SUBMITTED = enum.auto()  # It has an owner, but may still be on its way from another thread.
+    WAITING_FOR_ROOM = enum.auto()
+    QUEUED = enum.auto()
+    DROPPED = enum.auto()  # Ended, never started.
+    EXECUTING = enum.auto()
+    ENDED = enum.auto()
+
+
+NEW, SUBMITTED, WAITING_FOR_ROOM, QUEUED, DROPPED, EXECUTING, ENDED = Phase
+
+
+class Owner(Protocol):
+    """What a job may ask of the scheduler that it was submitted to."""
+
+    trio_thread: TrioThread
+    now: Callable[[], float]
+
+    def withdraw(self, job: Job) -> None: ...
+    def watch(self, job: Job) -> None: ...
+    def report(self, job: Job, kind: EventKind, detail: Any) -> None: ...
+    def halts(self, job: Job) -> bool: ...
+    def refuse_deadlock(self, task: Any, waiting_for: str, job: Job | None = None) -> None: ...
+
+
+class Failure(NamedTuple):
+    """An error with its first traceback, so that raising it many times does not lengthen that."""
+
+    error: BaseException
+    traceback: TracebackType | None
+
+
+class Cancellation(NamedTuple):
+    """Stands for an error until it is wanted, since few ever ask a cancelled command why."""
+
+    how: str
+    kind: type[CommandCancelled] = CommandCancelled
+
+
+ON_REQUEST = Cancellation("was cancelled")
+
+
+class Job:
+    """What the processor knows of one command. Only `sent` may be written by another thread."""
+
+    __slots__ = (
+        "_id",
+        "ahead",
+        "behind",
+        "command",
+        "context",
+        "deadline",
+        "late_outcome",
+        "level",
+        "listeners",
+        "options",
+        "owner",
+        "phase",
+        "result",
+        "scope",
+        "sent",
+        "since",
+        "state",
+        "verdict",
+        "wakeup",
+    )
+    ahead: Any  # With `behind`, its neighbours in a RankedList.
+    behind: Any
+    result: Any  # Set with the verdict: the value, a Failure or a Cancellation.
+    since: float  # When it was queued, if the owner cares; then when its watchdog was armed.
+
+    def __init__(
+        self, command: Any, options: Options, owner: Any, level: Any, context: Context | None
+    ) -> None:
+        self.command = command  # Dropped after success, to leave no reference cycle.
+        self.options = options
+        self.owner: Owner = owner  # None while it is NEW.
+        self.level = level  # The owner's record of where it is nested.
+        self.context = context  # None for a job that runs in its caller's task.
+        self.phase = NEW if owner is None else SUBMITTED
+        self.state = PENDING
+        self.verdict: State | None = None
+        self.sent: tuple[State, Any] | None = None  # A signal, perhaps still in the mail.
+        self.late_outcome: outcome.Outcome[Any] | None = None
+        self.deadline = inf  # To start by, while it waits; the watchdog's, while it executes.
+        self.scope: CancelScope | None = None
+        self.wakeup: Wakeup | None = None
+        self.listeners: dict[object, Listener] | None = None
+        self._id: int | None = None
+
+    @property
+    def id(self) -> int:
+        if self._id is None:
+            self._id = new_id()
+        return self._id
+
+    @property
+    def name(self) -> str:
+        return self.options.name or str(self.command.name)
+
+    @property
+    def has_started(self) -> bool:
+        return self.phase is EXECUTING or self.phase is ENDED
+
+    @property
+    def error(self) -> BaseException:
+        if isinstance(self.result, Cancellation):
+            how, kind = self.result
+            self.result = Failure(kind(f"command {self.name!r} {how}", self.command), None)
+        return self.result.error  # type: ignore[no-any-return]
+
+    def event(self, kind: EventKind, detail: Any) -> Event:
+        parent_id, priority = self.level.parent_id, self.options.priority
+        return Event(kind, self.id, parent_id, self.name, priority, self.owner.now(), detail)
+
+    def listen(self, listener: Listener) -> Callable[[], None]:
+        if self.listeners is None:
+            self.listeners = {}
+        return subscribe(self.listeners, listener)
+
+    def when_ended(self, fn: Callable[[], object]) -> Callable[[], None]:
+        return self.listen(lambda _: self.state is RUNNING or fn())
+
+    def call_soon(self, fn: Callable[..., object], *args: object) -> None:
+        """Call `fn` on the owner's thread."""
+        self.owner.trio_thread.call(fn, *args)
+
+    # The watchdog
+
+    def arm(self) -> CancelScope:
+        """A fresh watchdog, to be entered at once."""
+        options, owner = self.options, self.owner
+        seconds = options.watchdog if options.watchdog < options.time_limit else options.time_limit
+        self.since = now = owner.now()
+        self.deadline = now + seconds
+        owner.watch(self)
+        self.scope = scope = move_on_after(seconds)
+        return scope
+
+    def reset_watchdog(self, seconds: float | None) -> None:
+        if self.is_overdue():
+            return
+        if seconds is not None:
+            self.options = self.options.replaced(watchdog=seconds)
+        if self.phase is EXECUTING and self.scope is not None:
+            cap = self.since + self.options.time_limit
+            self.deadline = self.scope.deadline = min(self.owner.now() + self.options.watchdog, cap)
+            self.owner.watch(self)
+
+    def is_overdue(self) -> bool:
+        return self.phase is EXECUTING and self.owner.now() >= self.deadline
+
+    def timeout(self) -> Failure:
+        options = self.options
+        if not self.has_started:
+            how = f"got no turn within start_within={options.start_within:g} s, and never started"
+        elif self.deadline >= self.since + options.time_limit:
+            how = f"passed its time_limit of {options.time_limit:g} s"
+        else:
+            how = f"passed its watchdog of {options.watchdog:g} s"
+        return Failure(CommandTimeoutError(f"command {self.name!r} {how}", self.command), None)
+
+    # The race of signals
+
+    def decide(self, verdict: State, result: object) -> bool:
+        """Offer a verdict; True if it won. A watchdog that is due goes first, even in a tie."""
+        if self.verdict is not None:
+            return False
+        if self.is_overdue():
+            self.verdict, self.result = WATCHDOG, self.timeout()
+            return False
+        self.verdict = verdict
+        self.result = result
+        return True
+
+    def signal(self, verdict: State, result: object) -> bool:
+        """Offer a verdict from outside the body, and act on it if it wins."""
+        if self.options.is_final or not self.decide(verdict, result):
+            return False
+        if self.wakeup is not None:
+            self.wakeup.wake()
+        if self.scope is not None and verdict is not FINISHED:
+            self.scope.cancel()
+        if self.phase is not EXECUTING:
+            self.owner.withdraw(self)
+        return True
+
+    def cancel(self, cancellation: Cancellation = ON_REQUEST) -> bool:
+        return self.signal(CANCELLED, cancellation)
+
+    def abort(self, error: Exception) -> bool:
+        return self.signal(ABORTED, Failure(error, error.__traceback__))
+
+    def unwrap(self) -> Any:
+        if self.verdict is FINISHED:
+            return self.result
+        reraise(self._fresh_error())
+
+    def failure(self) -> BaseException | None:
+        """What `unwrap` would raise."""
+        return None if self.verdict is FINISHED else self._fresh_error()
+
+    def _fresh_error(self) -> BaseException:
+        return self.error.with_traceback(self.result.traceback)
+
+    def log_failure(self) -> None:
+        """Log an abort or a timeout that will not be raised to anyone."""
+        if self.verdict is ABORTED or self.verdict is WATCHDOG:
+            logger.error("command %r ended %s", self.name, self.verdict.name, exc_info=self.error)
+
+
+def subscribe(subscribers: dict[object, Any], fn: object) -> Callable[[], None]:
+    """Add `fn`, perhaps for a second time, and return what removes it."""
+    ticket = object()
+    subscribers[ticket] = fn
+
+    def remove() -> None:
+        subscribers.pop(ticket, None)
+
+    return remove

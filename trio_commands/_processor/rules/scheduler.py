@@ -1,0 +1,618 @@
+"""Who may start. All the rules are here, and nothing here awaits.
+
+Each level has a queue, ordered by rank: urgent jobs, then preempting ones, then by priority, then
+first in, first out. Only the first job of a queue can start. Before it does:
+
+1. It is *passed over*, and keeps its place, while its group is blocked and it is not nested in
+   an urgent job, or while its level is reserved and it is neither read-only nor urgent.
+2. It needs a *turn*. The top level has `concurrency` of them, and a nested level has one. A pause
+   holds the top level, except for urgent and preempting jobs. A job that passes a reservation
+   takes its turn inside that, and alternates with the reservation's own.
+3. It waits at the *gate*: for settling, and then for recovery.
+4. Exclusive blocks, reservations and recovery need the *whole processor*. They wait for all else
+   to end, or to wait for the same. While one of them runs, or an urgent job does, only what is
+   nested in it can start.
+
+When its `start_within` is up, an ordinary job ends. An urgent one is *forced*: it skips all four
+rules, and waits only for another urgent job.
+
+A halt cancels, and then refuses, every job that is not urgent, read-only or part of a cleanup.
+
+A turn is never handed over. The scheduler only wakes the task that should act, and that task asks
+again when it runs. So a job stays in its queue until the instant that it starts, and a late cancel,
+pause, halt or higher priority needs no special case.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from math import inf
+from typing import Protocol
+
+from trio.lowlevel import Task
+
+from trio_commands._common.errors import Halted, RecoveryError, describe
+from trio_commands._common.events import Event, EventKind, new_id
+from trio_commands._common.interruptions import interruptions_in
+from trio_commands._common.trio_thread import TrioThread
+from trio_commands._common.wakeup import Broadcast
+from trio_commands._processor.rules.deadlines import Deadlines
+from trio_commands._processor.rules.gate import Gate, Recovery
+from trio_commands._processor.rules.job import (
+    DROPPED,
+    ENDED,
+    EXECUTING,
+    QUEUED,
+    SUBMITTED,
+    Cancellation,
+    Job,
+    logger,
+)
+from trio_commands._processor.rules.levels import Level, Turn, turn_around
+from trio_commands._processor.rules.publisher import Publisher
+from trio_commands._processor.rules.state import FINISHED, PENDING, WATCHDOG
+
+
+class Action(enum.Enum):
+    """What the first job of a queue needs next."""
+
+    WAIT = enum.auto()
+    RECOVER = enum.auto()
+    START = enum.auto()
+
+
+WAIT, RECOVER, START = Action
+_RESERVATION = object()
+_REPLACED = Cancellation("was replaced by a newer one with the same key")
+_PREEMPTED = Cancellation("was preempted")
+_WITH_PROCESSOR = Cancellation("was cancelled, as its processor closed")
+
+
+class Supervisor(Protocol):
+    """A device. It blocks groups of jobs, and asks for recovery itself, when it needs one."""
+
+    def is_blocked(self, group: Hashable) -> bool: ...
+    def refusal(self, group: Hashable) -> Exception | None: ...
+
+
+class Halt:
+    """One call of `halt`. It holds from the moment that it exists, on whichever thread."""
+
+    def __init__(self, reason: str | None) -> None:
+        self.id = new_id()
+        self.reason = reason or ""
+        self.cancellation = Cancellation(
+            f"was halted: {reason}" if reason else "was halted", Halted
+        )
+        self.has_swept = False
+
+
+class Scheduler:
+    """Owns the levels of one processor. Only `halt` and `clear_halt` work from other threads."""
+
+    def __init__(
+        self, trio_thread: TrioThread, top: Level, gate: Gate, supervisor: Supervisor | None = None
+    ) -> None:
+        self.trio_thread = trio_thread
+        self.now = trio_thread.now
+        self.top = top
+        self.queue = top.queue
+        self.gate = gate
+        self.publisher = Publisher()
+        self.deadlines = Deadlines()
+        self.watch = self.deadlines.watch_running
+        self.report = self.publisher.report
+        self.wake_worker: Callable[[], None] = lambda: None
+        self.at_rest = Broadcast()  # Woken when nothing runs, and nothing can start.
+        self.is_paused = False
+        self.is_closing = False  # Then a recovery ends as soon as no job waits for it.
+        self.current_halt: Halt | None = None
+        self.held: dict[Task, Turn] = {}  # The innermost turn of each task that holds any.
+        self._supervisor = supervisor
+        self._halt_lock = threading.RLock()  # So that clearing one halt cannot wipe out the next.
+        self._may_pause = True
+        self._sole: list[Turn] = []  # Those that hold the whole processor, the latest last.
+        self._nested: dict[Level, None] = {}  # The nested levels in which jobs may be waiting.
+        self._held_up: dict[Level, None] = {}  # Where to look when something shared has changed.
+        self._top_exclusives: set[Job] = set()  # With the next, the exclusive jobs that wait.
+        self._nested_exclusives: set[Job] = set()
+        self._starts = itertools.count(1)
+
+    # The rules
+
+    def next_in(self, level: Level) -> Job | None:
+        """The first job of a level that nothing passes over."""
+        queue = level.queue
+        if self._supervisor is not None or level.reservation is not None:
+            while queue.first is not None and (obstacle := self._obstacle(queue.first)) is not None:
+                queue.pass_over(queue.first, obstacle)
+        return queue.first
+
+    def _obstacle(self, job: Job) -> Hashable:
+        options = job.options
+        if options.group is not None and not (options.is_forced or job.level.is_urgent):
+            assert self._supervisor is not None
+            if self._supervisor.is_blocked(options.group):
+                return options.group
+        return _RESERVATION if job.level.keeps_out(job) else None
+
+    def action_for(self, job: Job) -> Action:
+        """For the job that `next_in` gave."""
+        options, level, gate = job.options, job.level, self.gate
+        if options.is_forced:
+            return WAIT if self._is_beside_urgent(level) else START
+        host = level if level.reservation is None else level.host()
+        if len(host.turns) >= host.slots or (self.is_paused and self._is_paused(job)):
+            return WAIT
+        if (self._sole or self._nested_exclusives) and self._gives_way(job, host):
+            return WAIT
+        if gate.settled_at is not None and gate.is_settling(self.now()):
+            return WAIT
+        if gate.needs_recovery and not level.skips_recovery:
+            return RECOVER if self._is_alone(host) else WAIT
+        return START if not options.is_exclusive or self._is_alone(host) else WAIT
+
+    def _is_paused(self, job: Job) -> bool:
+        return self.is_paused and job.level is self.top and job.options.rank[0] == 0
+
+    def _is_beside_urgent(self, level: Level) -> bool:
+        urgent = next((turn for turn in reversed(self._sole) if turn.holder.options.urgent), None)
+        return urgent is not None and urgent not in level.enclosing_turns()
+
+    def _gives_way(self, job: Job, host: Level) -> bool:
+        """To what has the whole processor, waits for it, or shares a reservation's turn."""
+        if not self._sole:
+            return host is self.top and not job.options.urgent
+        if self._sole[-1] not in host.enclosing_turns():
+            return True
+        rivals = (self.next_in(level) for level in host.sharers() if level is not job.level)
+        return any(
+            (rival.options.rank, rival.level.served) < (job.options.rank, job.level.served)
+            for rival in rivals
+            if rival is not None and not self._is_paused(rival)
+        )
+
+    def _is_alone(self, level: Level) -> bool:
+        """Whether the whole processor can go to this level.
+
+        Commands that all wait for it in their nested levels get it one by one, oldest first.
+        """
+        if level.turns or level is self.top or self._sole:
+            return not level.turns
+        return self.top.oldest_innermost() is level and all(
+            map(self._waits_for_whole, reversed(self.top.turns))  # The newest is least likely to.
+        )
+
+    def _waits_for_whole(self, turn: Turn) -> bool:
+        if (level := turn.inner) is None or level.turns:
+            return level is not None and all(map(self._waits_for_whole, level.turns))
+        job = self.next_in(level)
+        return job is not None and (job.options.is_exclusive or self.gate.needs_recovery)
+
+    def halts(self, job: Job) -> bool:
+        """Whether a halt is in force, and applies to this job."""
+        if self.current_halt is None or job.options.urgent or job.options.read_only:
+            return False
+        return not any(turn.is_cleanup for turn in job.level.enclosing_turns())
+
+    # Waking the task that has to act
+
+    def wake(self, level: Level | None = None) -> None:
+        """After a change at one level or, with None, after one that may concern them all."""
+        if level is None or self._sole or self._nested_exclusives or self.gate.needs_recovery:
+            for each in self._concerned_by(level):
+                self._wake_next(each)
+            if self.gate.recovery is not None:
+                self._watch_recovery(self.gate.recovery)
+        elif level.queue.size:
+            self._wake_next(level)
+        if self.at_rest.sleepers and not self.top.turns and (self.top.is_idle or self.is_paused):
+            self.at_rest.wake()
+
+    def _concerned_by(self, changed: Level | None) -> dict[Level, None]:
+        """Not all levels, or each change would cost as much as there are commands running.
+
+        A change at one level can also free the top, the one that is next to get the whole
+        processor, and those that share a reservation.
+        """
+        if changed is None:
+            levels, self._held_up = self._held_up, {}
+        else:
+            levels = {changed: None}
+        for level in (self.top, self.top.oldest_innermost()):
+            levels[level] = None
+        for turn in self._sole:
+            levels[turn.level] = None
+        return levels
+
+    def _wake_next(self, level: Level) -> None:
+        if (job := self.next_in(level)) is None:
+            return
+        if (action := self.action_for(job)) is WAIT:
+            # A waiting exclusive job is found through `oldest_innermost` instead.
+            if job.options.urgent or not job.options.is_exclusive:
+                self._held_up[level] = None
+            return
+        # A worker recovers the top level, so that an impatient caller cannot cut that short.
+        if job.wakeup is None or (action is RECOVER and level is self.top):
+            self.wake_worker()
+        else:
+            job.wakeup.wake()
+
+    def _watch_recovery(self, recovery: Recovery) -> None:
+        if self.is_closing and not recovery.queue.size:
+            recovery.abandon()
+        is_held_up = any(turn.holder.options.urgent for turn in self._sole) and any(
+            level.in_recovery and level.queue.size and self._is_beside_urgent(level)
+            for level in self._nested
+        )
+        recovery.hold_timer(is_held_up, self.now())
+
+    def on_alarm(self) -> None:
+        now = self.now()
+        self.deadlines.reset()
+        for job in self.deadlines.late_jobs(now):
+            self._stop_waiting(job)
+        self.deadlines.name_stuck(self.top.running_jobs(), now)
+        if self.gate.settled_at is not None and self.gate.is_settling(now):
+            self.deadlines.ring_by(self.gate.settled_at)
+        elif self.gate.settled_at is not None:
+            self.gate.settled_at = None
+            self.wake()
+
+    def _stop_waiting(self, job: Job) -> None:
+        if not job.options.urgent:
+            job.signal(WATCHDOG, job.timeout())
+            return
+        if job.options.is_forced:  # It waits for another urgent job, and keeps its place.
+            return
+        queue = job.level.queue
+        queue.leave(job)
+        job.options, job.deadline = job.options.replaced(is_forced=True), inf
+        queue.join(job)
+        if job.scope is not None:  # Its own task is in a nested recovery.
+            job.scope.cancel()
+        self.wake(job.level)
+
+    # Joining and leaving a queue
+
+    def level_for(self, task: Task) -> Level:
+        turn = turn_around(task, self.held)
+        return self.top if turn is None else turn.open_inner()
+
+    def may_skip_queue(self, job: Job) -> bool:
+        """If it can start now and nobody would hear of it, joining the queue changes nothing."""
+        level, options = job.level, job.options
+        is_ordinary = options.group is None and level.reservation is None
+        return (
+            not (level.queue.size or self.publisher.may_be_heard or options.preempt)
+            and self.current_halt is None
+            and (is_ordinary or (self._obstacle(job) is None and self._refusal(job) is None))
+            and self.action_for(job) is START
+        )
+
+    def try_submit(self, job: Job) -> bool:
+        """Accept a job, or refuse it for a halt. False if there is no room for it."""
+        if self.current_halt is not None and self._cancel_if_halted(job):
+            return True
+        if self.is_paused and interruptions_in(sys.exception()):  # Nobody resumes for this cleanup.
+            job.options = job.options.replaced(passes_pause=True)
+        if not job.level.queue.has_room_for(job):
+            return False
+        self._accept(job)
+        if job.options.start_within != inf:
+            self._start_timer(job)
+        return True
+
+    def wait_for_room(self, job: Job, on_admission: Callable[[], object]) -> None:
+        rival = job.level.queue.wait_for_room(job, on_admission)
+        if job.options.start_within != inf:
+            self._start_timer(job)
+        if rival is not None:
+            rival.cancel(_REPLACED)
+
+    def _start_timer(self, job: Job) -> None:
+        seconds = job.options.start_within
+        if job.verdict is None and not job.options.is_forced and (seconds or not self._is_due(job)):
+            job.deadline = min(job.deadline, self.now() + seconds)
+            self.deadlines.watch_waiting(job)
+
+    def _is_due(self, job: Job) -> bool:
+        """Whether it will start without any wait, which is what `start_within=0` asks."""
+        level = job.level
+        if job.phase is not QUEUED or (first := self.next_in(level)) is None:
+            return False
+        if first is not job and (
+            level.reservation is not None
+            or len(level.turns) + level.queue.size > level.slots
+            or self._obstacle(job) is not None
+            or any(other.options.rank <= job.options.rank for other in self._top_exclusives)
+        ):
+            return False
+        return self.action_for(first) is START and self.action_for(job) is START
+
+    def _accept(self, job: Job) -> None:
+        level, options = job.level, job.options
+        rival = level.queue.join(job)
+        if self._supervisor is not None:
+            job.since = self.now()
+        if level is not self.top:
+            self._nested[level] = None
+        if options.is_exclusive:
+            self._exclusives_like(job).add(job)
+        if level.queue.first is job:
+            self.wake(level)
+        if self.publisher.may_be_heard:
+            self.publisher.publish(job, PENDING, rival)
+        if rival is not None:
+            rival.cancel(_REPLACED)
+        if options.preempt:
+            for other in self.running_at(level):
+                if not (other.options.preempt or other.options.urgent):
+                    other.cancel(_PREEMPTED)
+
+    def _exclusives_like(self, job: Job) -> set[Job]:
+        return self._top_exclusives if job.level is self.top else self._nested_exclusives
+
+    def admit(self, level: Level) -> None:
+        """Let in those who wait for room."""
+        while (job := level.queue.next_to_admit()) is not None:
+            submitter = level.queue.leave(job)
+            assert submitter is not None
+            submitter.on_admission()
+            submitter.context.run(self._accept, job)
+
+    def withdraw(self, job: Job) -> None:
+        """End a job that got its verdict before it started."""
+        assert job.verdict is not None
+        level, was_announced = job.level, job.phase is QUEUED
+        if job.context is not None:
+            job.log_failure()
+        if job.phase is not SUBMITTED and (submitter := level.queue.leave(job)) is not None:
+            submitter.on_admission()
+        job.phase = DROPPED
+        self._exclusives_like(job).discard(job)
+        self._after_change(level, concerns_all=job.options.is_exclusive)
+        if not was_announced:
+            self.publisher.publish(job, PENDING)
+        self.publisher.publish(job, job.verdict)
+        self.admit(level)
+
+    def may_still_start(self, job: Job) -> bool:
+        """End a job whose time is up, or that is halted or refused, if that is not yet known."""
+        if job.deadline != inf and self.now() >= job.deadline and not job.options.urgent:
+            self._stop_waiting(job)
+        if job.sent is not None:
+            job.signal(*job.sent)
+        if self.current_halt is not None:
+            self._cancel_if_halted(job)
+        if job.options.group is not None and (cause := self._refusal(job)) is not None:
+            turn_away(job, cause, str(cause))
+        return job.verdict is None
+
+    def _refusal(self, job: Job) -> Exception | None:
+        if job.options.group is None or job.options.urgent:
+            return None
+        assert self._supervisor is not None
+        return self._supervisor.refusal(job.options.group)
+
+    # Taking and ending turns
+
+    def start(self, job: Job, task: Task) -> Turn:
+        """For a job whose action is START."""
+        level, options = job.level, job.options
+        if job.phase is QUEUED:
+            level.queue.leave(job)
+        job.phase = EXECUTING
+        host = level if level.reservation is None or options.is_forced else level.host()
+        turn = Turn(job, host, task, self.held, job.context is not None)
+        if options is not level.defaults or level is not self.top or level.slots > 1:
+            self._note_start(job, turn)
+        return turn
+
+    def _note_start(self, job: Job, turn: Turn) -> None:
+        level, options, host = job.level, job.options, turn.level
+        level.served = next(self._starts)
+        if options.urgent:
+            # Recovery needs the whole processor, so none may begin in a job that is beside another.
+            is_beside = any(len(t.level.turns) > 1 for t in (turn, *host.enclosing_turns()))
+            gave_up = self.gate.needs_recovery or self.gate.recovery is not None
+            turn.skips_recovery = is_beside or gave_up
+        elif options.reserves:
+            host.reservation = turn
+        if options.is_exclusive or options.urgent:
+            self._exclusives_like(job).discard(job)
+            self._sole.append(turn)
+            self.wake(level)
+        elif level.slots > 1:
+            self.wake(level)
+
+    def end(self, job: Job, turn: Turn) -> None:
+        """Give up the turn of a job that has its verdict and has unwound, and publish that."""
+        assert job.verdict is not None
+        job.phase, job.scope = ENDED, None
+        if job.verdict is not FINISHED and self._supervisor is None and not job.level.in_recovery:
+            self.gate.require_recovery()
+        if delay := job.options.delay_before_next:
+            self.settle_for(delay)
+            self.report(job, EventKind.SETTLING, delay)
+        self._give_up(turn, job.context is not None)
+        self.publisher.publish(job, job.verdict)
+
+    def settle_for(self, delay: float) -> None:
+        self.gate.settle_until(settled_at := self.now() + delay)
+        self.deadlines.ring_by(settled_at)
+
+    def start_recovery(self, level: Level, task: Task) -> Turn:
+        """For a level whose first job's action is RECOVER."""
+        recovery = self.gate.begin_recovery(level.queue, self.now())
+        turn = Turn(recovery, level.host(), task, self.held, is_own=False)
+        turn.is_cleanup, level.served = True, next(self._starts)
+        self._sole.append(turn)
+        return turn
+
+    def end_recovery(self, turn: Turn, *, has_succeeded: bool) -> None:
+        self.gate.recovery = None
+        if not has_succeeded:
+            self.gate.require_recovery()
+        self._give_up(turn, by_worker=False)
+
+    def fail_next(self, level: Level, cause: Exception) -> None:
+        """A failed recovery aborts the job that it was for, unless that is urgent."""
+        job = self.next_in(level)
+        if job is None or self._is_paused(job):
+            logger.error("recovery failed, and no command was waiting for it", exc_info=cause)
+        elif job.options.urgent:
+            logger.error("recovery failed, so urgent %r starts without", job.name, exc_info=cause)
+            self._stop_waiting(job)
+        else:
+            turn_away(job, cause, f"recovery failed: {describe(cause)}")
+
+    def _give_up(self, turn: Turn, by_worker: bool) -> None:
+        assert turn.task is not None
+        if turn.earlier is None:
+            del self.held[turn.task]
+        else:
+            self.held[turn.task] = turn.earlier
+        turn.task = None
+        level = turn.level
+        if turn.inner is None and level is self.top and not self._sole and not self._nested:
+            del level.turns[turn]  # The usual case: only the top can be waiting for it.
+            # A worker looks for the next job by itself.
+            if not by_worker and (level.queue.size or self.at_rest.sleepers):
+                self.wake(level)
+        elif turn.inner is None or turn.inner.is_idle:
+            self._release(turn)
+        # Else a guest still runs in it, or a task that `nursery.start` has moved out of it.
+
+    def _release(self, turn: Turn) -> None:
+        level, was_sole = turn.level, turn in self._sole
+        del level.turns[turn]
+        turn.inner = None
+        if was_sole:
+            self._sole.remove(turn)
+        if level.reservation is turn:
+            level.reservation = None
+            level.queue.lift(_RESERVATION)
+        self._after_change(level, concerns_all=was_sole)
+
+    def _after_change(self, level: Level, *, concerns_all: bool) -> None:
+        if (outer := level.outer) is not None and level.is_idle:
+            self._nested.pop(level, None)
+            self._held_up.pop(level, None)
+            if outer.task is None and outer.inner is level:
+                self._release(outer)
+        self.wake(level)
+        if concerns_all:
+            self.wake()
+
+    # Control
+
+    def running_at(self, level: Level) -> list[Job]:
+        """The jobs of this level that run, here or as guests of a reservation."""
+        return [job for job in level.running_jobs() if job.level is level]
+
+    def set_paused(self, is_paused: bool) -> None:
+        self.is_paused = is_paused and self._may_pause
+        self.wake()
+
+    def end_pausing(self, held: Iterable[Job]) -> None:
+        """The processor's block was cancelled: drop what the pause held, and pause no more."""
+        self._may_pause = False
+        self._cancel_for_close(held)
+        self.set_paused(False)
+
+    def cancel_paused(self) -> None:
+        self._cancel_for_close([job for job in self.queue.everyone() if self._is_paused(job)])
+
+    def set_needs_recovery(self, is_needed: bool) -> None:
+        self.gate.needs_recovery = is_needed and self.gate.recover is not None
+        self.wake()
+
+    def unblock(self, group: Hashable) -> None:
+        """The supervisor no longer blocks this group."""
+        for level in (self.top, *self._nested):
+            if level.queue.size:
+                level.queue.lift(group)
+                self.wake(level)
+
+    def halt(self, reason: str | None) -> None:
+        with self._halt_lock:
+            self.current_halt = halt = Halt(reason)
+        self.trio_thread.call(self._sweep, halt)
+
+    def clear_halt(self) -> None:
+        if (halt := self.current_halt) is not None:
+            self.trio_thread.call(self._clear, halt)
+
+    def catch_up(self, job: Job) -> None:
+        """Apply to a running job what other threads have done to it, without waiting for mail."""
+        if job.sent is not None:
+            job.signal(*job.sent)
+        self._cancel_if_halted(job)
+
+    def _cancel_if_halted(self, job: Job) -> bool:
+        halt = self.current_halt
+        return halt is not None and self.halts(job) and job.cancel(halt.cancellation)
+
+    def _sweep(self, halt: Halt) -> None:
+        if halt.has_swept or self.current_halt is None:  # A later one has come and gone.
+            return
+        halt.has_swept = True
+        waiting = [job for level in (self.top, *self._nested) for job in level.queue.everyone()]
+        # Choose first: a listener may clear the halt, and that must save none of them.
+        halted = [job for job in (*waiting, *self.top.running_jobs()) if self.halts(job)]
+        self._report_halt(EventKind.HALTED, halt)
+        for job in halted:
+            job.cancel(halt.cancellation)
+
+    def _clear(self, halt: Halt) -> None:
+        self._sweep(halt)
+        with self._halt_lock:
+            if self.current_halt is not halt:  # Cleared already, or halted again since.
+                return
+            self.current_halt = None
+        self._report_halt(EventKind.HALT_CLEARED, halt)
+
+    def _report_halt(self, kind: EventKind, halt: Halt) -> None:
+        self.publisher.emit(Event(kind, halt.id, None, halt.reason, 0, self.now()))
+
+    def close(self) -> None:
+        """Cancel all that is left, except what is urgent."""
+        self.is_closing = True
+        self._cancel_for_close([*self.queue.everyone(), *self.running_at(self.top)])
+        self.wake()
+
+    def _cancel_for_close(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if not job.options.urgent:
+                job.cancel(_WITH_PROCESSOR)
+
+    def refuse_deadlock(self, task: Task, waiting_for: str, job: Job | None = None) -> None:
+        """Refuse a wait from inside a command, unless it is for a job that starts regardless."""
+        turn = turn_around(task, self.held)
+        if turn is not None and not (job is not None and starts_beside(job, turn.holder)):
+            raise RuntimeError(deadlock_message(waiting_for))
+
+
+def starts_beside(job: Job, holder: Job | Recovery) -> bool:
+    options = job.options
+    return options.urgent and options.start_within != inf and not holder.options.urgent
+
+
+def turn_away(job: Job, cause: Exception, why: str) -> None:
+    """End a waiting job with a `RecoveryError`."""
+    error = RecoveryError(f"command {job.name!r} never started, because {why}", job.command)
+    error.__cause__ = cause
+    job.abort(error)
+
+
+def deadlock_message(waiting_for: str) -> str:
+    return (
+        f"waiting for {waiting_for} from inside a running command would deadlock, since that "
+        "command holds the turn. Use `await processor.run(...)`, which nests, or wait outside"
+    )

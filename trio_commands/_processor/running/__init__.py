@@ -1,0 +1,1 @@
+"""Commands, and the tasks that run them as the rules say."""

@@ -1,0 +1,196 @@
+"""The processor's own tasks: workers for enqueued jobs and recovery, an alarm and a watcher."""
+
+from __future__ import annotations
+
+from collections.abc import Coroutine
+from contextvars import Context, copy_context
+from typing import Any
+
+import trio
+from trio.lowlevel import Abort, Task, current_task, enable_ki_protection, wait_task_rescheduled
+
+from trio_commands._common.errors import reraise
+from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.yielding import Pace, let_others_catch_up
+from trio_commands._processor.rules.job import Job, logger
+from trio_commands._processor.rules.scheduler import RECOVER, START, WAIT, Scheduler
+from trio_commands._processor.running.execution import execute
+from trio_commands._processor.running.futures import Inbox
+from trio_commands._processor.running.recovery import recover
+
+YIELD_INTERVAL = 0.001
+MOST_IDLE = 128
+_DONE = object()
+
+
+class Workers:
+    """As many tasks as there are enqueued jobs running, started when they are first needed.
+
+    They are shielded from the outside, so that they serve until the block's body has unwound.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, inbox: Inbox, nursery: trio.Nursery, name: str
+    ) -> None:
+        self.body = trio.CancelScope()  # Of the processor's block.
+        self.interruption: BaseException | None = None
+        self._scheduler = scheduler
+        self._inbox = inbox
+        self._nursery = nursery
+        self._name = name
+        self._context = copy_context()  # So that a worker does not inherit its first submitter's.
+        self._idle: list[Wakeup] = []
+        self._scopes: set[trio.CancelScope] = set()
+        self._one_is_coming = self._is_stopped = False
+        self._pace = Pace(scheduler.now, YIELD_INTERVAL)
+        self._watch = trio.CancelScope()
+        nursery.start_soon(self._ring_alarms, name=f"{name} alarm")
+        nursery.start_soon(self._watch_block, name=f"{name} watcher")
+
+    def wake(self) -> None:
+        """See that a worker looks at the queue soon."""
+        if self._one_is_coming or self._is_stopped:
+            return
+        self._one_is_coming = True
+        if self._idle:
+            self._idle.pop().wake()
+        else:
+            self._context.run(self._start_one)
+
+    def _start_one(self) -> None:
+        self._nursery.start_soon(self._work, name=f"{self._name} worker")
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for scope in (*self._scopes, self._watch, self._scheduler.deadlines.alarm):
+            scope.cancel()
+
+    def pass_on(self, interruption: BaseException) -> None:
+        """Raise it here or, if the caller is on another thread, from the processor's block."""
+        if not self._scheduler.trio_thread.is_flushing:
+            reraise(interruption)
+        self._interrupt(interruption)
+
+    def _interrupt(self, interruption: BaseException) -> None:
+        self.interruption = interruption
+        self.body.cancel()
+        self._watch.cancel()
+
+    @enable_ki_protection
+    async def _watch_block(self) -> None:
+        """End a pause when the block is cancelled, since its cleanup may need the processor.
+
+        What the pause held for workers and outside tasks must not fire then. It is noted in the
+        instant of the cancellation, which is before any cleanup can submit more.
+        """
+
+        def note_held(_raise_cancel: object) -> Abort:
+            if scheduler.is_paused and not self._is_stopped:
+                held.extend(job for job in scheduler.queue.everyone() if not self._is_for_body(job))
+            return Abort.SUCCEEDED
+
+        scheduler, held = self._scheduler, list[Job]()
+        with self._watch:
+            try:
+                await wait_task_rescheduled(note_held)
+            finally:
+                if not self._is_stopped:
+                    scheduler.end_pausing(held)
+
+    def _is_for_body(self, job: Job) -> bool:
+        """Whether a task in the processor's block waits to run it, perhaps as shielded cleanup."""
+        if job.context is not None or job.wakeup is None or (task := job.wakeup.sleeper) is None:
+            return False
+        owner = self._nursery.parent_task
+        while task is not owner and (nursery := task.parent_nursery) is not None:
+            if nursery.parent_task is owner:
+                opened = owner.child_nurseries  # The outermost first.
+                return opened.index(nursery) >= opened.index(self._nursery)
+            task = nursery.parent_task
+        return task is owner
+
+    @enable_ki_protection
+    async def _ring_alarms(self) -> None:
+        deadlines = self._scheduler.deadlines
+        while not self._is_stopped:
+            with deadlines.alarm:
+                await trio.sleep_forever()
+            self._scheduler.on_alarm()
+
+    @enable_ki_protection
+    async def _work(self) -> None:
+        while not self._is_stopped:
+            self._scopes.add(scope := trio.CancelScope(shield=True))
+            try:
+                with scope:
+                    return await self._serve()
+            except Exception:
+                if not self._is_stopped:
+                    raise
+                # It came in a group with our own cancellation, so no job took it for its failure.
+                logger.exception("a command or recovery raised while its processor closed")
+            except BaseException as interruption:
+                # Ctrl-C in a command. The body gets to clean up, and needs us for that.
+                self._interrupt(interruption)
+                self._one_is_coming = True  # This one, or another would be called in meanwhile.
+                await let_others_catch_up()  # So that its `halt()` beats the next start.
+            finally:
+                self._scopes.remove(scope)
+
+    async def _serve(self) -> None:
+        scheduler, inbox, pace = self._scheduler, self._inbox, self._pace
+        top, task, wakeup = scheduler.top, current_task(), Wakeup()
+        self._one_is_coming = False
+        while True:
+            job = scheduler.next_in(top)
+            action = WAIT if job is None else scheduler.action_for(job)
+            if action is RECOVER:
+                await recover(scheduler, top)
+            elif job is None or action is not START or (context := job.context) is None:
+                scheduler.wake(top)
+                if len(self._idle) >= MOST_IDLE:
+                    return
+                self._idle.append(wakeup)
+                await wakeup.wait()
+                self._one_is_coming = False
+                pace.restart()
+            elif scheduler.may_still_start(job) and (not inbox.unclaimed or inbox.claim(job)):
+                execution = execute(scheduler, job, task)
+                # `next` with a default spares the cost of a StopIteration.
+                request = context.run(next, execution.__await__(), _DONE)
+                if request is not _DONE:
+                    await _continue_in(context, _Started(execution, request), task)
+                elif pace.is_due(1):
+                    await trio.lowlevel.checkpoint()
+                    pace.restart()
+
+
+async def _continue_in(context: Context, execution: _Started, task: Task) -> None:
+    """Go on with a job that has had to wait, still in its submitter's contextvars.
+
+    Setting `task.context` takes effect only at the next yield, so the first stretch went through
+    `Context.run`. The rest may not: that would override the context that `from_thread.run` sets.
+    """
+    own_context, task.context = task.context, context
+    try:
+        await execution
+    finally:
+        task.context = own_context
+
+
+class _Started:
+    """Awaits a coroutine that has made its first request to Trio, and stands in for it after."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, None], request: object) -> None:
+        self._coroutine = coroutine
+        self._request = request
+        self.send = coroutine.send
+
+    def __await__(self) -> Any:
+        return self
+
+    def __next__(self) -> object:
+        return self._request  # Called once: Trio answers through `send`.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._coroutine, name)  # `throw`, `close`, and what debuggers read.

@@ -1,0 +1,1 @@
+"""`ProcessorThread`: a Trio loop for programs that are not Trio programs."""

@@ -1,0 +1,1 @@
+"""The tasks that connect, read, write and wait for a device."""

@@ -1,0 +1,94 @@
+"""Telling logs and observers what happens on the wire."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable
+from typing import Any
+
+import trio
+
+from trio_commands._common.events import Event, EventKind, Traffic, new_id
+from trio_commands._processor.supervision import Supervision
+from trio_commands.devices._protocol.core import Core
+from trio_commands.devices._protocol.diagnosis import shown
+from trio_commands.devices._protocol.ledger import Request
+from trio_commands.devices._protocol.vocabulary import DeviceState, Fate, Report
+
+logger = logging.getLogger("trio_commands.devices")
+wire_logger = logging.getLogger("trio_commands.devices.wire")
+MOST_BYTES_LOGGED = 4096
+QUIET_SPELL = 600.0  # After this many seconds without it, a message counts as new.
+_WELCOME = {Fate.REPLY, Fate.EVENT, Fate.ECHO}
+_LEVELS = {
+    Fate.LATE: logging.INFO,
+    Fate.UNCLAIMED: logging.INFO,
+    Fate.STALE: logging.INFO,
+    Fate.UNCONFIRMED: logging.INFO,
+    Fate.UNFINISHED: logging.INFO,
+}
+
+
+class Logbook:
+    supervision: Supervision
+
+    def __init__(self, name: str, core: Core) -> None:
+        self._name = name
+        self._core = core
+        self._repeats: dict[Hashable, tuple[int, float]] = {}
+
+    def log(
+        self, level: int, kind: Hashable, text: str, error: BaseException | None = None
+    ) -> None:
+        """Log the first, second, fourth, eighth... message of a kind."""
+        if (count := self._count((kind, level), trio.current_time())).bit_count() == 1:
+            self._write(level, text, count, error)
+
+    def sent(self, request: Request, now: float) -> None:
+        data = request.data or b""
+        wire_logger.debug("%s: sent %s", self._name, _Bytes(data))
+        self._emit(EventKind.SENT, request, now, Traffic(data))
+
+    def received(self, report: Report, now: float) -> None:
+        data, fate, request, error = report
+        if fate in _WELCOME:
+            wire_logger.debug("%s: received %s, %s", self._name, _Bytes(data), fate.value)
+            self._emit(EventKind.RECEIVED, request, now, Traffic(data, fate.value))
+            return
+        if self._core.is_watched:
+            wire_logger.debug("%s: discarded %s: %s", self._name, _Bytes(data), fate.value)
+            self._emit(EventKind.DISCARDED, request, now, Traffic(data, fate.value))
+        level = _LEVELS.get(fate, logging.WARNING) if error is None else logging.ERROR
+        if (count := self._count((fate, level), now)).bit_count() == 1:
+            text = f"discarded {shown(self._core, data)}, as {fate.value}"
+            self._write(level, text, count, error)
+
+    def state_changed(self, state: DeviceState, now: float) -> None:
+        wire_logger.debug("%s: %s", self._name, state.name)
+        self._emit(EventKind.DEVICE_STATE, None, now, state)
+
+    def _count(self, kind: Hashable, now: float) -> int:
+        count, last_at = self._repeats.get(kind, (0, now))
+        count = 1 if now - last_at > QUIET_SPELL else count + 1
+        self._repeats[kind] = count, now
+        return count
+
+    def _write(self, level: int, text: str, count: int, error: BaseException | None) -> None:
+        tally = f" ({count} like this so far)" if count > 2 else ""
+        logger.log(level, "%s: %s%s", self._name, text, tally, exc_info=error)
+
+    def _emit(self, kind: EventKind, request: Request | None, now: float, detail: Any) -> None:
+        if self.supervision.observers:
+            parent_id = None if request is None or request.job is None else request.job.id
+            self.supervision.emit(Event(kind, new_id(), parent_id, self._name, 0, now, detail))
+
+
+class _Bytes:
+    """Made into text only if it is logged."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __str__(self) -> str:
+        more = len(self._data) - MOST_BYTES_LOGGED
+        return repr(self._data[:MOST_BYTES_LOGGED]) + (f" and {more} more" if more > 0 else "")

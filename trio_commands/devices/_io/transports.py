@@ -1,0 +1,310 @@
+"""One small class for each kind of stream, so that the driver can treat them all alike."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Awaitable, Callable, Generator
+from contextlib import suppress
+from functools import partial
+from types import coroutine
+from typing import Any, TypeVar
+
+import trio
+from trio.lowlevel import cancel_shielded_checkpoint
+
+from trio_commands._common.callables import is_awaitable
+from trio_commands.devices._io.addresses import DatagramChannel, SerialPort
+from trio_commands.devices._protocol.vocabulary import Sent
+
+T = TypeVar("T")
+Connect = Callable[[], Awaitable[Any]]
+CHUNK = 65536
+ATOMIC_WRITE = 4096  # A longer write can be taken in part without having to wait.
+
+
+class Transport:
+    """A connection. The `_nowait` calls raise `BlockingIOError` if they can do nothing now."""
+
+    receive_nowait: Callable[[], bytes]  # Empty at the end, unless it `has_messages`.
+    send_nowait: Callable[[bytes], int]
+    wait_readable: Callable[[], Awaitable[None]]
+    has_messages = False
+    is_tcp = False
+    is_exact = False  # Whether `receive_nowait` sees all that has arrived.
+    seconds_per_byte = 0.0
+    sent = Sent.NOTHING  # Of the data in `send_rest`.
+
+    def __init__(self, stream: trio.abc.AsyncResource) -> None:
+        self._stream = stream
+
+    async def send_rest(self, data: bytes, on_wait: Callable[[], object]) -> None:
+        """Write what `send_nowait` did not take. Call `on_wait` before having to wait."""
+        raise NotImplementedError
+
+    async def is_quiet(self) -> bool:
+        """Whether all that has arrived is read, given that `receive_nowait` has nothing."""
+        return True
+
+    async def say_goodbye(self, *, is_confirmed: bool) -> None:
+        """End it so that all that was written arrives. `close` follows."""
+        await self._stream.aclose()
+
+    async def close(self) -> None:
+        await trio.aclose_forcefully(self._stream)
+
+
+class _Descriptor(Transport):
+    """Reads and writes a duplicate of the stream's descriptor, which Trio's streams cannot do.
+
+    A write that the kernel takes whole needs no task and no deadline, which saves a third of a
+    request's time. We wait on the original, so that we learn of it if the user closes that.
+    """
+
+    is_exact = True
+
+    def __init__(self, stream: trio.abc.AsyncResource, original: Any) -> None:
+        super().__init__(stream)
+        self._original = original
+        self.wait_readable = partial(trio.lowlevel.wait_readable, original)
+
+    async def send_rest(self, data: bytes, on_wait: Callable[[], object]) -> None:
+        self.sent, rest = Sent.NOTHING, memoryview(data)
+        on_wait()
+        while rest:
+            await trio.lowlevel.wait_writable(self._original)
+            with suppress(BlockingIOError):
+                rest = rest[self.send_nowait(rest) :]  # type: ignore[arg-type]
+                self.sent = Sent.PART
+
+
+class _Socket(_Descriptor):
+    def __init__(self, stream: trio.SocketStream | DatagramChannel) -> None:
+        super().__init__(stream, stream.socket)
+        self._socket = _duplicate(stream.socket)
+        self.has_messages = isinstance(stream, DatagramChannel)
+        self.is_tcp = _keep_alive(stream.socket)
+        self.receive_nowait = partial(self._socket.recv, CHUNK)
+        self.send_nowait = self._socket.send
+
+    async def say_goodbye(self, *, is_confirmed: bool) -> None:
+        if self.is_tcp and not is_confirmed:
+            await _linger(self._socket)
+
+    async def close(self) -> None:
+        self._socket.close()
+        await super().close()
+
+
+class _File(_Descriptor):
+    """A serial port, a pty or a pipe."""
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream, stream)
+        self._fd = os.dup(stream.fileno())
+        self.receive_nowait = partial(os.read, self._fd, CHUNK)
+        self.send_nowait = partial(os.write, self._fd)
+
+    async def say_goodbye(self, *, is_confirmed: bool) -> None:
+        pass
+
+    async def close(self) -> None:
+        os.close(self._fd)  # First, since it is the last close of a port that may block.
+        await super().close()
+
+
+class _Watch:
+    """Follows an `await` step by step, which is how to tell whether it has to wait."""
+
+    _CHECKPOINT = next(cancel_shielded_checkpoint().__await__())
+
+    def __init__(self, on_wait: Callable[[], object] = lambda: None) -> None:
+        self.steps = 0
+        self.is_waiting = False
+        self._on_wait = on_wait
+
+    @coroutine
+    def follow(self, work: Awaitable[T]) -> Generator[Any, Any, T]:
+        steps, answer = work.__await__(), None
+        try:
+            while True:
+                request = steps.send(answer)
+                self.is_waiting = request is not self._CHECKPOINT
+                if self.is_waiting:
+                    self._on_wait()
+                answer = yield request
+                self.steps += 1
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        finally:
+            self.is_waiting = False
+            steps.close()
+
+
+class _Opaque(Transport):
+    """Any other stream or channel. It cannot say what has arrived, or how much went out."""
+
+    def __init__(
+        self,
+        stream: Any,
+        receive: Callable[[], Awaitable[bytes | bytearray]],
+        send: Callable[[bytes], Awaitable[None]],
+        sock: Any = None,
+    ) -> None:
+        super().__init__(stream)
+        self._socket = sock  # That it is built on, if that is known.
+        self.is_tcp = sock is not None and _keep_alive(sock)
+        self._receive, self._send = receive, send
+        self._received: bytes | None = None
+        self._reading = _Watch()
+
+    async def wait_readable(self) -> None:
+        if self._received is None:
+            self._received = bytes(await self._reading.follow(self._receive()))
+
+    def receive_nowait(self) -> bytes:
+        data, self._received = self._received, None
+        if data is None:
+            raise BlockingIOError
+        return data
+
+    def send_nowait(self, data: bytes) -> int:
+        raise BlockingIOError
+
+    async def send_rest(self, data: bytes, on_wait: Callable[[], object]) -> None:
+        def note_wait() -> None:
+            self.sent = Sent.PART
+            on_wait()
+
+        self.sent = Sent.PART if len(data) > ATOMIC_WRITE else Sent.ALL_OR_NOTHING
+        try:
+            await _Watch(note_wait).follow(self._send(data))
+        except Exception:
+            self.sent = Sent.PART if self.sent is Sent.PART else Sent.NOTHING
+            raise
+
+    async def close(self) -> None:
+        self._received = None  # The traceback of the loss may keep this object for long.
+        await super().close()
+
+    async def is_quiet(self) -> bool:
+        steps = self._reading.steps
+        for _ in range(2):  # Trio polls for I/O, and then what that has woken may run after us.
+            await cancel_shielded_checkpoint()
+        return self._reading.is_waiting and self._reading.steps == steps
+
+
+class _Tls(_Opaque):
+    def __init__(self, stream: trio.SSLStream[Any]) -> None:
+        sock = _socket_of(stream.transport_stream)
+        super().__init__(stream, stream.receive_some, stream.send_all, sock)
+
+    async def say_goodbye(self, *, is_confirmed: bool) -> None:
+        if is_confirmed or self._socket is None or not _has_descriptor(self._socket):
+            return await self._stream.aclose()
+        with _duplicate(self._socket) as survivor:  # Trio closes its own after the TLS goodbye.
+            await self._stream.aclose()
+            await _linger(survivor)
+
+
+class _AnyIO(_Opaque):
+    def __init__(self, stream: Any, anyio: Any) -> None:
+        async def receive() -> bytes:
+            with suppress(anyio.EndOfStream):
+                return await stream.receive()  # type: ignore[no-any-return]
+            return b""
+
+        sock = stream.extra(anyio.abc.SocketAttribute.raw_socket, None)
+        super().__init__(stream, receive, stream.send, sock)
+
+    async def say_goodbye(self, *, is_confirmed: bool) -> None:
+        if self.is_tcp and not is_confirmed:
+            with _duplicate(self._socket) as twin:
+                await _linger(twin)
+        await self._stream.aclose()
+
+
+async def open_transport(connect: Connect) -> Transport:
+    opening = connect()
+    if not is_awaitable(opening):
+        raise _not_a_connection(opening)
+    stream = await opening
+    try:
+        if isinstance(stream, trio.SSLStream):
+            await stream.do_handshake()
+        return _transport_for(stream)
+    except BaseException:
+        if isinstance(stream, trio.abc.AsyncResource):
+            await trio.aclose_forcefully(stream)
+        raise
+
+
+def _transport_for(stream: object) -> Transport:
+    transport: Transport
+    if isinstance(stream, (trio.SocketStream, DatagramChannel)) and _has_descriptor(stream.socket):
+        return _Socket(stream)
+    if type(stream) is getattr(trio.lowlevel, "FdStream", None):
+        return _File(stream)
+    if isinstance(stream, SerialPort):
+        is_file = stream.has_descriptor
+        transport = (
+            _File(stream) if is_file else _Opaque(stream, stream.receive_some, stream.send_all)
+        )
+        transport.seconds_per_byte = stream.seconds_per_byte
+        return transport
+    if isinstance(stream, trio.SSLStream):
+        return _Tls(stream)
+    if isinstance(stream, trio.abc.Stream):
+        return _Opaque(stream, stream.receive_some, stream.send_all, _socket_of(stream))
+    if isinstance(stream, trio.abc.Channel):
+        transport = _Opaque(stream, stream.receive, stream.send)
+        transport.has_messages = True
+        return transport
+    if "anyio.abc" in sys.modules and isinstance(stream, sys.modules["anyio.abc"].ByteStream):
+        return _AnyIO(stream, sys.modules["anyio"])
+    raise _not_a_connection(stream)
+
+
+def _not_a_connection(given: object) -> TypeError:
+    return TypeError(
+        "connect must be TCP(...), UDP(...), Serial(...), or an async function that returns "
+        f"a trio.abc.Stream, a trio.abc.Channel or an AnyIO byte stream; it gave {given!r}"
+    )
+
+
+def _socket_of(stream: trio.abc.Stream) -> trio.socket.SocketType | None:
+    return stream.socket if isinstance(stream, trio.SocketStream) else None
+
+
+def _has_descriptor(sock: trio.socket.SocketType) -> bool:
+    """The sockets of a `trio.abc.SocketFactory` have none, or none that is theirs."""
+    return type(sock).__module__.startswith("trio.") and "testing" not in type(sock).__module__
+
+
+def _duplicate(sock: Any) -> socket.socket:
+    twin = socket.fromfd(sock.fileno(), sock.family, sock.type, sock.proto)
+    twin.setblocking(False)
+    return twin
+
+
+def _keep_alive(sock: Any) -> bool:
+    """Have the kernel notice a peer that has vanished. False if this is no TCP socket."""
+    if sock.type != socket.SOCK_STREAM or sock.family not in (socket.AF_INET, socket.AF_INET6):
+        return False
+    with suppress(OSError, NotImplementedError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
+            if hasattr(socket, name):  # The usual default is to wait two hours.
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    return True
+
+
+async def _linger(sock: socket.socket) -> None:
+    """Closing with unread input sends a reset, which throws away our own unsent output."""
+    sock.shutdown(socket.SHUT_WR)
+    while True:
+        await trio.lowlevel.wait_readable(sock)
+        with suppress(BlockingIOError):
+            if not sock.recv(CHUNK):
+                return

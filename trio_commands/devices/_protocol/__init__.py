@@ -1,0 +1,1 @@
+"""What a device decides. Nothing here has I/O, a clock or Trio."""
