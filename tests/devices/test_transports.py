@@ -277,6 +277,14 @@ async def test_a_file_that_is_no_port_is_called_that(tmp_path):
         await Serial(path, baudrate=9600)()
 
 
+@pytest.mark.parametrize(
+    ("settings", "bits"),
+    [({}, 10), ({"parity": "E"}, 11), ({"byte_size": 7, "parity": "O", "stopbits": 2}, 11)],
+)
+def test_the_time_of_a_byte_is_known_before_the_port_is_opened(settings, bits):
+    assert Serial("port", baudrate=9600, **settings).seconds_per_byte == bits / 9600
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "serialx", None)
     with pytest.raises(ImportError, match="`serial` extra"):

@@ -110,7 +110,15 @@ class Serial:
         self._baudrate = check_count("baudrate", baudrate)
         kind: Any = serialx.Serial  # The class for this platform.
         self._make = partial(kind, self._path, baudrate=baudrate, **settings)
-        self._make()  # It opens nothing yet, but refuses a bad setting.
+        self._unopened = self._make()  # It refuses a bad setting.
+
+    @property
+    def seconds_per_byte(self) -> float:
+        """How long a byte takes on the wire, with its start, parity and stop bits.
+
+        It follows from the settings, so it is known before the port is opened.
+        """
+        return _seconds_per_byte(self._unopened)
 
     def __repr__(self) -> str:
         return f"Serial({self._path!r}, baudrate={self._baudrate})"
@@ -129,6 +137,11 @@ class Serial:
         return _DescriptorPort(port) if HAS_DESCRIPTORS else _ThreadedPort(port)
 
 
+def _seconds_per_byte(port: Any) -> float:
+    has_parity = port.parity.name != "NONE"
+    return float(1 + port.byte_size + has_parity + port.stopbits.value) / int(port.baudrate)
+
+
 _HINTS: dict[int | None, str] = {
     errno.ENOENT: "There is no such serial port: check its path, and that it is plugged in",
     errno.EACCES: "Another program has this serial port, or this user may not open it",
@@ -144,9 +157,7 @@ class SerialPort(trio.abc.Stream):
 
     def __init__(self, port: Any) -> None:
         self._port = port
-        has_parity = port.parity.name != "NONE"
-        bits = 1 + port.byte_size + has_parity + port.stopbits.value
-        self.seconds_per_byte: float = bits / port.baudrate
+        self.seconds_per_byte = _seconds_per_byte(port)
 
     async def wait_send_all_might_not_block(self) -> None:
         await trio.lowlevel.checkpoint()
