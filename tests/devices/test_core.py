@@ -3,29 +3,20 @@
 from math import inf
 
 import pytest
+import trio
 
+from tests.devices.harness import Harness
 from trio_commands.devices import (
     AwaitReply,
     Datagrams,
     Delimited,
+    DeviceState,
     FramingError,
     Marker,
     Reconnect,
     Silence,
     Sized,
     Tagged,
-)
-from trio_commands.devices._protocol.core import Core
-from trio_commands.devices._protocol.errors import Broken
-from trio_commands.devices._protocol.ledger import OVER, OWED, QUEUED, Request, always
-from trio_commands.devices._protocol.vocabulary import (
-    Cancel,
-    Deliver,
-    DeviceState,
-    Link,
-    Sent,
-    Settings,
-    TagState,
 )
 
 LINES = Delimited(b"\n")
@@ -40,28 +31,17 @@ TAGS = {"tag_of": lambda frame: frame[:1]}
 UNTIL_END = {"is_last": lambda frame: frame.endswith(b"END")}
 
 
-class Rig:
-    """A core that has just finished listening, at time 0."""
+class Rig(Harness):
+    """A core that has just finished listening, at time 0, on a wire that takes writes at once."""
 
     def __init__(self, framing=LINES, **settings):
-        self.core = Core(Settings(framing, watchdog=8, gap=1, **settings))
-        self.now, self.writes, self.is_blocked = -1, [], False
+        super().__init__(framing, now=-1, watchdog=8, gap=1, **settings)
+        self.writes, self.is_blocked = [], False
         self.connect()
 
     def connect(self):
-        self.core.connected(self.now, may_be_dead=True)
+        super().connect()
         self.wait(1)
-
-    def hang_up(self):
-        self.core.lost(self.now, Broken("it hung up"))
-
-    def submit(self, payload, *, accept=None, is_last=always, **fields):
-        settings = self.core.settings
-        tag = settings.tag_of and settings.tag_of(payload)
-        request = Request(settings.framing.encode(payload), tag, accept, is_last)
-        vars(request).update(fields)
-        self.core.submit(request, self.now)
-        return request
 
     def ask(self, payload=b"q", **options):
         request = self.submit(payload, **options)
@@ -69,7 +49,7 @@ class Rig:
         return request
 
     def cancel(self, request, watchdog=8):
-        self.core.abandon(request, self.now, request.made_at + watchdog)
+        request.abandon(request.made_at + watchdog)
         return request
 
     def owe(self, payload=b"q", watchdog=8, **options):
@@ -80,33 +60,29 @@ class Rig:
         self.cancel(request)
 
     def write(self):
-        while (data := self.core.next_write(self.now)) is not None:
+        while (data := self.start_write()) is not None:
             self.writes.append((self.now, data))
             if not self.is_blocked:
-                self.core.wrote(self.now, self.now)
+                self.end_write()
 
     def hear(self, data, then_wait=0):
-        self.core.received(data, self.now)
+        self.receive(data)
         self.wait(then_wait)
 
     def wait(self, seconds):
         end = self.now + seconds
         self.write()
-        while self.core.deadline <= end:
-            self.now = max(self.now, self.core.deadline)
-            self.core.on_timer(self.now)
+        while self.deadline <= end:
+            self.now = max(self.now, self.deadline)
+            self.ring()
             self.write()
         self.now = end
 
     def is_freed_at(self, time):
         self.wait(time - TICK - self.now)
-        was_owed = self.core.ledger.debts > 0
+        was_owed = self.debts > 0
         self.wait(TICK)
-        return was_owed and not self.core.ledger.debts
-
-    @property
-    def events(self):
-        return [action.event for action in self.core.actions if type(action) is Deliver]
+        return was_owed and not self.debts
 
 
 # Heads and noise
@@ -119,7 +95,7 @@ def test_a_write_waits_for_gap_after_noise_which_is_then_no_part_of_the_reply(se
     request = rig.ask()
     rig.wait(2)
     rig.hear(b"re\n")
-    assert (rig.writes, list(request.frames)) == ([(1, b"q\n")], [b"re"])
+    assert (rig.writes, request.frames) == ([(1, b"q\n")], [b"re"])
 
 
 @pytest.mark.parametrize("noise", [b"", b"\0"])
@@ -132,7 +108,7 @@ def test_the_tail_of_a_stalled_event_is_no_reply(noise, stalls):
         rig.hear(b" ", 1)
     request = rig.ask()
     rig.hear(b"21\nre\n")
-    assert (rig.events, list(request.frames)) == ([b"EVT" + b" " * stalls + b"21"], [b"re"])
+    assert (rig.events, request.frames) == ([b"EVT" + b" " * stalls + b"21"], [b"re"])
 
 
 @pytest.mark.parametrize("rest", [b"\nre\r\n", b"re\r\n"])
@@ -141,7 +117,7 @@ def test_a_stray_that_stalls_inside_its_delimiter_does_not_spoil_the_reply(rest)
     rig.hear(b"stray\r", 1)
     request = rig.ask()
     rig.hear(rest)
-    assert list(request.frames) == [b"re"]
+    assert request.frames == [b"re"]
 
 
 def test_an_event_behind_noise_is_known_while_a_write_is_held():
@@ -150,14 +126,14 @@ def test_an_event_behind_noise_is_known_while_a_write_is_held():
     request = rig.ask()
     rig.hear(b"EVT", 1)
     rig.hear(b"21\nre\n")
-    assert (rig.events, list(request.frames)) == ([b"EVT21"], [b"re"])
+    assert (rig.events, request.frames) == ([b"EVT21"], [b"re"])
 
 
 @pytest.mark.parametrize("is_urgent", [False, True])
 def test_endless_chatter_holds_an_urgent_write_and_endless_events_any_for_gap(is_urgent):
     rig = Rig(**({} if is_urgent else EVENTS))
     rig.hear(b"EVT")
-    rig.ask(is_urgent=is_urgent)
+    rig.ask(urgent=is_urgent)
     for _ in range(8):
         rig.hear(b"\nEVT", 0.25)
     assert rig.writes == [(1, b"q\n")]
@@ -176,7 +152,7 @@ def test_a_write_that_was_withdrawn_does_not_shorten_the_hold_of_the_next():
 
 def test_a_reply_whose_first_frame_was_glued_to_noise_is_not_returned_without_it():
     rig = Rig()
-    request = rig.submit(b"q", is_urgent=True, **UNTIL_END)
+    request = rig.submit(b"q", urgent=True, **UNTIL_END)
     rig.hear(b"\0", 0.5)
     rig.hear(b"\0", 0.5)
     rig.hear(b"first\nEND\n")
@@ -188,14 +164,14 @@ def test_a_skipped_byte_fails_a_reply_of_many_frames_which_stays_owed():
     request = rig.ask(**UNTIL_END)
     rig.hear(b"\0\2.")
     assert isinstance(request.error, FramingError)
-    assert rig.cancel(request).stage is OWED
+    assert rig.cancel(request).stage == "owed"
 
 
 def test_garbage_settles_no_debt():
     rig = Rig(CHECKED)
     debt = rig.owe()
     rig.hear(b"\3\0?", 100)
-    assert debt.stage is OWED
+    assert debt.stage == "owed"
 
 
 def test_a_reply_behind_a_false_start_is_found_after_gap_or_when_the_connection_ends():
@@ -205,7 +181,7 @@ def test_a_reply_behind_a_false_start_is_found_after_gap_or_when_the_connection_
         rig.hear(b"\x50\2.", 1 - TICK)
         assert not request.frames
         rig.hang_up() if ends else rig.wait(TICK)
-        assert (list(request.frames), request.error) == ([b"\2."], None)
+        assert (request.frames, request.error) == ([b"\2."], None)
 
 
 def test_a_wrong_length_is_mended_by_a_timeout_with_bytes_that_answered_nothing():
@@ -217,7 +193,7 @@ def test_a_wrong_length_is_mended_by_a_timeout_with_bytes_that_answered_nothing(
     rig.time_out(first)
     second = rig.ask(accept=b"\2b".__eq__)
     rig.hear(b"\2b")
-    assert second.is_answered
+    assert second.is_done
 
 
 def test_silence_alone_does_not_drop_the_head_of_a_reply_that_a_tag_owes():
@@ -226,7 +202,7 @@ def test_silence_alone_does_not_drop_the_head_of_a_reply_that_a_tag_owes():
     rig.hear(b"\3a")
     rig.time_out(rig.ask(b"\2"))
     rig.hear(b"b")
-    assert debt.stage is OVER
+    assert debt.stage == "over"
 
 
 # Giving up
@@ -243,7 +219,7 @@ def test_lost_after_counts_from_when_the_last_byte_has_left():
     rig = Rig(resync=LOSES)
     rig.is_blocked = True
     rig.owe()
-    rig.core.wrote(0, drained_at=3)
+    rig.end_write(drains_in=3)
     assert rig.is_freed_at(13)
 
 
@@ -270,26 +246,26 @@ def test_timers_of_settled_debts_do_not_pile_up():
     for _ in range(500):
         rig.owe()
         rig.hear(b"late\n")
-    assert len(rig.core.ledger._timers) < 20
+    assert rig.kept.timers < 20
 
 
 def test_urgent_requests_to_a_mute_device_owe_a_bounded_amount():
     rig = Rig()
     for _ in range(1100):
-        rig.owe(is_urgent=True)
-    assert rig.core.ledger.debts == 1024
+        rig.owe(urgent=True)
+    assert rig.debts == 1024
 
 
 def test_three_silent_timeouts_in_a_row_drop_the_connection():
     rig = Rig(resync=Tagged())
     for is_heard in (False, False, True, False, False, False):
-        assert rig.core.link is Link.OPEN
+        assert rig.link == "open"
         together = [rig.ask(accept=b"re".__eq__) for _ in range(3)]
         if is_heard:
             rig.hear(b"stray\n")
         for request in together:
             rig.time_out(request)
-    assert rig.core.link is Link.DOWN
+    assert rig.link == "down"
 
 
 # Urgent requests
@@ -297,42 +273,43 @@ def test_three_silent_timeouts_in_a_row_drop_the_connection():
 
 def test_an_urgent_request_cancels_its_rival_and_is_confirmed_after_that_reply():
     rig = Rig()
-    rival, urgent = rig.ask(), rig.ask(b"off", is_urgent=True)
+    rival, urgent = rig.ask(), rig.ask(b"off", urgent=True)
     rig.hear(b"re:q\nre:off\n")
-    assert Cancel(rival) in rig.core.actions
-    assert (list(rival.frames), list(urgent.frames)) == ([], [b"re:off"])
+    assert rival.is_cancelled
+    assert (rival.frames, urgent.frames) == ([], [b"re:off"])
+    assert rig.discards == [(b"re:q", "late")]
 
 
 def test_behind_a_debt_it_takes_no_frame_that_the_debt_rejects():
     rig = Rig()
     rig.owe(accept=b"re:q".__eq__)
-    urgent = rig.ask(b"off", is_urgent=True)
+    urgent = rig.ask(b"off", urgent=True)
     rig.hear(b"re:off\n")
-    assert urgent.count == 0
+    assert (urgent.frames, rig.discards) == ([], [(b"re:off", "rejected")])
 
 
 def test_behind_a_lost_reply_it_is_not_confirmed():
     rig = Rig(resync=LOSES)
     rig.owe()
     rig.wait(9)
-    urgent = rig.ask(b"off", is_urgent=True)
+    urgent = rig.ask(b"off", urgent=True)
     rig.wait(2)
     rig.hear(b"whose?\n")
-    assert (urgent.is_answered, rig.core.state) == (False, DeviceState.READY)
+    assert (urgent.is_done, rig.state) == (False, DeviceState.READY)
 
 
 def test_its_lost_after_starts_when_the_debt_before_it_ends():
     rig = Rig(resync=LOSES)
     rig.owe()
-    rig.owe(b"off", is_urgent=True)
+    rig.owe(b"off", urgent=True)
     assert rig.is_freed_at(20)
 
 
 def test_under_reconnect_it_waits_for_a_new_connection():
     rig = Rig(resync=Reconnect())
     rival = rig.ask()
-    rig.core.make_way(Request(b"off\n", None, None, always), 0, is_doomed=lambda other: False)
-    assert (rival.stage, rig.core.link) == (OVER, Link.DOWN)
+    assert rig.submit(b"off", urgent=True) is None
+    assert (rival.stage, rig.link) == ("over", "down")
 
 
 # Resets
@@ -344,7 +321,7 @@ def test_after_a_banner_a_reply_is_awaited_for_a_watchdog_or_lost_after(lost_aft
     request = rig.ask()
     rig.wait(1)
     rig.hear(b"BOOT\n")
-    assert (type(request.error), rig.events) == (Broken, [b"BOOT"])
+    assert (type(request.error), rig.events) == (trio.BrokenResourceError, [b"BOOT"])
     assert rig.is_freed_at(forgotten_at)
 
 
@@ -352,7 +329,7 @@ def test_an_urgent_request_behind_it_is_forgotten_one_watchdog_later():
     rig = Rig(**RESETS)
     rig.owe()
     rig.hear(b"BOOT\n", 1)
-    rig.owe(b"off", is_urgent=True)
+    rig.owe(b"off", urgent=True)
     assert rig.is_freed_at(16)
 
 
@@ -367,9 +344,10 @@ def test_a_banner_on_a_new_connection_frees_a_device_that_has_on_connect():
 
 def test_a_banner_is_seen_behind_the_event_that_the_reboot_cut():
     rig = Rig(**EVENTS, **RESETS)
+    request = rig.ask()
     rig.hear(b"EVT t=2", 1)
     rig.hear(b"BOOT\n")
-    assert (rig.core.interruptions, rig.events) == (1, [b"BOOT"])
+    assert (type(request.error), rig.events) == (trio.BrokenResourceError, [b"BOOT"])
 
 
 def test_a_write_that_ends_after_the_banner_gets_a_whole_watchdog():
@@ -377,7 +355,7 @@ def test_a_write_that_ends_after_the_banner_gets_a_whole_watchdog():
     rig.is_blocked = True
     rig.ask()
     rig.hear(b"BOOT\n", 7)
-    rig.core.wrote(7, 7)
+    rig.end_write()
     assert rig.is_freed_at(15)
 
 
@@ -398,9 +376,9 @@ def test_an_urgent_reply_behind_a_torn_event_is_not_forgotten_with_it():
     rig.hear(b"EVT t=")
     rig.hang_up()
     rig.connect()
-    urgent = rig.owe(b"off", is_urgent=True)
+    urgent = rig.owe(b"off", urgent=True)
     rig.wait(100)
-    assert urgent.stage is OWED
+    assert urgent.stage == "owed"
 
 
 @pytest.mark.parametrize(("watchdog", "outage", "freed_at"), [(8, 100, 110), (50, 0, 52)])
@@ -420,7 +398,7 @@ def test_with_tags_a_torn_frame_owes_nothing():
     rig = Rig(**TAGS)
     rig.hear(b"half")
     rig.hang_up()
-    assert rig.core.ledger.debts == 0
+    assert rig.debts == 0
 
 
 def test_half_a_delimiter_on_the_next_connection_spoils_no_reply():
@@ -430,7 +408,7 @@ def test_half_a_delimiter_on_the_next_connection_spoils_no_reply():
     rig.connect()
     request = rig.ask(b"a?")
     rig.hear(b"\na!\r\n")
-    assert list(request.frames) == [b"a!"]
+    assert request.frames == [b"a!"]
 
 
 def test_a_reply_that_began_in_time_is_still_awaited_after_it_is_torn():
@@ -447,26 +425,26 @@ def test_a_framing_error_during_a_write_cuts_it():
     rig.is_blocked = True
     rig.ask()
     rig.hear(b"too long")
-    assert rig.core.link is Link.CUT
+    assert rig.link == "cut"
 
 
 def test_a_probe_that_could_not_be_written_forgives_nothing():
     rig = Rig(resync=MARKER)
-    rig.core.assume_in_sync(0)
+    rig.assume_in_sync()
     rig.owe()
     rig.is_blocked = True
-    rig.core.probe(0)
+    rig.probe()
     rig.write()
-    rig.core.write_failed(0, Broken("too slow"), Sent.NOTHING)
-    assert rig.core.state is DeviceState.OUT_OF_STEP
+    rig.fail_write("nothing")
+    assert rig.state is DeviceState.OUT_OF_STEP
 
 
 def test_the_probe_that_finds_the_peer_dead_is_not_left_for_the_next_connection():
     rig = Rig(resync=MARKER)
     for _ in range(4):
-        rig.core.probe(rig.now)
+        rig.probe()
         rig.wait(5)
-    assert (rig.core.link, len(rig.writes), list(rig.core.outbox)) == (Link.DOWN, 3, [])
+    assert (rig.link, len(rig.writes), rig.queued) == ("down", 3, [])
 
 
 # Echo
@@ -477,36 +455,36 @@ def test_nothing_before_the_echo_is_the_reply():
     request = rig.ask(b"query")
     for piece in (b"old\n\0qu", b"ery\nre\n"):
         rig.hear(piece)
-    assert list(request.frames) == [b"re"]
+    assert request.frames == [b"re"]
 
 
 def test_a_send_is_done_only_with_its_echo():
     rig = Rig(echo=True)
-    send = rig.ask(expects_reply=False)
-    assert not send.is_sent
+    send = rig.ask(has_reply=False)
+    assert not send.is_done
     rig.hear(b"q\n")
-    assert send.is_sent
+    assert send.is_done
 
 
 def test_an_event_behind_noise_and_an_echo_is_no_reply():
     rig = Rig(echo=True, **EVENTS)
     request = rig.ask()
     rig.hear(b"\0q\nEVT\nre\n")
-    assert (rig.events, list(request.frames)) == ([b"EVT"], [b"re"])
+    assert (rig.events, request.frames) == ([b"EVT"], [b"re"])
 
 
 def test_noise_does_not_spoil_the_late_reply_to_a_request_that_left_before_its_echo():
     rig = Rig(echo=True)
     debt = rig.owe()
     rig.hear(b"\0q\nre\n")
-    assert debt.stage is OVER
+    assert debt.stage == "over"
 
 
 def test_noise_does_not_spoil_the_first_reply_to_requests_that_went_out_together():
     rig = Rig(echo=True, **TAGS)
     first, _ = rig.submit(b"a?", **UNTIL_END), rig.ask(b"b?")
     rig.hear(b"\0a?\nb?\na1\naEND\n")
-    assert list(first.frames) == [b"a1", b"aEND"]
+    assert first.frames == [b"a1", b"aEND"]
 
 
 def test_bytes_that_looked_like_an_echo_are_not_lost_with_its_request():
@@ -517,7 +495,7 @@ def test_bytes_that_looked_like_an_echo_are_not_lost_with_its_request():
     rig.hear(b"b")
     rig.cancel(second)
     rig.hear(b"ig\n")
-    assert list(first.frames) == [b"big"]
+    assert first.frames == [b"big"]
 
 
 def test_many_requests_that_left_before_their_echoes_are_all_settled():
@@ -525,16 +503,16 @@ def test_many_requests_that_left_before_their_echoes_are_all_settled():
     for tag in tags:
         rig.owe(tag + b"?")
     rig.hear(b"".join(tag + end for end in (b"?\n", b"!\n") for tag in tags))
-    assert rig.core.ledger.debts == 0
+    assert rig.debts == 0
 
 
 def test_echoes_that_a_mute_device_never_gives_do_not_pile_up():
     rig = Rig(echo=True, resync=MARKER)
     rig.hear(b"\n")
     for _ in range(100):
-        rig.core.probe(rig.now)
+        rig.probe()
         rig.write()
-    assert len(rig.core._echoes.expected) <= 10
+    assert rig.kept.echoes <= 10
 
 
 def test_half_an_echo_is_a_torn_frame():
@@ -542,7 +520,7 @@ def test_half_an_echo_is_a_torn_frame():
     rig.ask(b"query")
     rig.hear(b"que")
     rig.hang_up()
-    assert rig.core.ledger.debts == 2
+    assert rig.debts == 2
 
 
 # Tags
@@ -554,21 +532,23 @@ def test_a_tag_rests_from_its_third_loss_ever_longer_until_it_answers():
         rig.owe(b"a?")
         rig.wait(10)
         lost_at = rig.now
-        while rig.core.ledger.state_of(b"a", rig.now) is TagState.RESTING:
+        while rig.tag_state(b"a") == "resting":
             rig.wait(0.5)
         rests.append(rig.now - lost_at)
     assert rests == [0, 0, 1, 2, 4, 8, 10, 10]
     rig.ask(b"a?")
     rig.hear(b"a!\n")
-    assert not rig.core.ledger.losses
+    assert rig.kept.tags == 0
 
 
 def test_a_debt_blocks_only_its_tag_which_is_stuck_after_recover_timeout():
     rig = Rig(**TAGS)
     rig.owe(b"a?")
-    states = [rig.core.ledger.state_of(*at) for at in ((b"a", 5 - TICK), (b"a", 5), (b"b", 5))]
-    assert states == [TagState.BUSY, TagState.STUCK, TagState.FREE]
-    assert rig.core.state is DeviceState.READY
+    rig.wait(5 - TICK)
+    assert rig.tag_state(b"a") == "busy"
+    rig.wait(TICK)
+    assert (rig.tag_state(b"a"), rig.tag_state(b"b")) == ("stuck", "free")
+    assert rig.state is DeviceState.READY
 
 
 def test_what_is_kept_about_tags_that_never_come_back_is_bounded():
@@ -576,7 +556,7 @@ def test_what_is_kept_about_tags_that_never_come_back_is_bounded():
     for number in range(1000):
         rig.owe(b"%d" % number)
         rig.wait(1)
-    assert len(rig.core.ledger.lanes) + len(rig.core.ledger.losses) < 80
+    assert rig.kept.tags < 80
 
 
 # Framings with no ends of their own
@@ -603,13 +583,13 @@ def test_a_reply_ends_with_its_silence_and_a_write_waits_for_that_of_a_stray():
     rig.hear(b"stray")
     request = rig.ask()
     rig.wait(2 - TICK)
-    assert request.stage is QUEUED
+    assert request.stage == "queued"
     rig.wait(TICK)
     rig.hear(b"r", 1.5)
     rig.hear(b"e", 2 - TICK)
     assert not request.frames
     rig.wait(TICK)
-    assert list(request.frames) == [b"re"]
+    assert request.frames == [b"re"]
 
 
 def test_an_empty_datagram_answers_only_a_request_from_before_it():
@@ -618,4 +598,4 @@ def test_an_empty_datagram_answers_only_a_request_from_before_it():
     request = rig.ask()
     assert not request.frames
     rig.hear(b"")
-    assert list(request.frames) == [b""]
+    assert request.frames == [b""]

@@ -1,6 +1,6 @@
 """The core against a model of a bad device, with no Trio.
 
-`Bench` plays the driver, the scheduler and the callers. `Peer` plays the device and the wire. It
+`Bench` plays the scheduler and the callers. `Peer` plays the device and the wire. It
 may delay, lose and split anything, except for these promises, which the library documents:
 
 - Without tags, replies come in order. Under `Reconnect()`, nothing outlives its connection.
@@ -29,19 +29,15 @@ from hypothesis import note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from trio_commands.devices import AwaitReply, Delimited, Marker, Reconnect, Sized, Tagged
-from trio_commands.devices._protocol.core import Core
-from trio_commands.devices._protocol.errors import Broken
-from trio_commands.devices._protocol.ledger import OWED, Request, always
-from trio_commands.devices._protocol.probing import Prober
-from trio_commands.devices._protocol.vocabulary import (
-    Deliver,
+from tests.devices.harness import Harness
+from trio_commands.devices import (
+    AwaitReply,
+    Delimited,
     DeviceState,
-    HangUp,
-    Link,
-    Sent,
-    Settings,
-    TagState,
+    Marker,
+    Reconnect,
+    Sized,
+    Tagged,
 )
 
 GAP, WATCHDOG, LOST_AFTER, RECOVER_TIMEOUT, MOMENT = 1, 8, 12, 20, 1 / 64
@@ -124,16 +120,17 @@ class Peer:
 
 @dataclass(eq=False)
 class Call:
-    request: Request
+    request: object  # As the harness shows it, or None for a probe.
     unit: int
     reply: list  # The bodies that answer it.
     deadline: float
     extra: float = 0  # By which its watchdog is longer than the device's.
+    is_urgent: bool = False
 
 
 class Bench:
     def __init__(self, setup):
-        self.setup, self.now, self.ids = setup, 0.0, count(10)
+        self.setup, self.ids = setup, count(10)
         self.peer = peer = Peer(setup.framing)
         self.has_tags = setup.strategy.startswith("tags")
         self.lost_after = LOST_AFTER if setup.strategy.endswith("lost_after") else inf
@@ -141,24 +138,20 @@ class Bench:
         self.is_unordered = self.has_tags or setup.strategy == "tagged"
         self.concurrency = 4 if self.is_unordered and setup.concurrent else 1
         resyncs = {"marker": Marker(self.marker), "reconnect": Reconnect(), "tagged": Tagged()}
-        self.core = Core(
-            Settings(
-                FRAMINGS[setup.framing],
-                WATCHDOG,
-                resyncs.get(setup.strategy, AwaitReply(lost_after=self.lost_after)),
-                is_event=(lambda frame: peer.body(frame)[:1] == b"!") if setup.events else None,
-                is_reset=peer.frame(b"*boot").__eq__ if setup.resets else None,
-                tag_of=(lambda frame: peer.body(frame)[0]) if self.has_tags else None,
-                gap=GAP,
-                echo=setup.echo,
-                recover_timeout=RECOVER_TIMEOUT,
-                has_on_connect=setup.on_connect,
-            )
+        self.core = Harness(
+            FRAMINGS[setup.framing],
+            watchdog=WATCHDOG,
+            resync=resyncs.get(setup.strategy, AwaitReply(lost_after=self.lost_after)),
+            is_event=(lambda frame: peer.body(frame)[:1] == b"!") if setup.events else None,
+            is_reset=peer.frame(b"*boot").__eq__ if setup.resets else None,
+            tag_of=(lambda frame: peer.body(frame)[0]) if self.has_tags else None,
+            gap=GAP,
+            echo=setup.echo,
+            recover_timeout=RECOVER_TIMEOUT,
+            has_on_connect=setup.on_connect,
         )
-        self.prober = Prober(self.core)
         self.waiting = []  # The calls whose callers are still there.
         self.calls = {}  # By the bytes of their requests, until the device has heard them.
-        self.events = []
         self.is_connected = self.blocks_writes = False
         self.spoilt = set()  # The tags of which a reply may never be seen.
         self.shaken = set()  # The tags whose debts date from a banner.
@@ -166,30 +159,33 @@ class Bench:
         self.connect()
         self.wait(GAP)
 
+    @property
+    def now(self):
+        return self.core.now
+
     # The driver
 
     def settle(self):
         """Do what the core says, and let the callers react, until nothing more happens."""
-        core = self.core
         while True:
-            while core.backlog is not None:
-                core.work_off(self.now)
-            while core.actions:
-                action = core.actions.popleft()
-                if type(action) is HangUp and self.is_connected:
-                    self.part()
-                elif type(action) is Deliver:
-                    self.events.append(action.event)
-            self.shaken &= core.ledger.lanes.keys()
-            if not (any(map(self.react, list(self.waiting))) or self.write() or core.actions):
+            if self.is_connected and not self.core.is_connected:
+                self.part()
+            self.shaken &= self.busy_tags
+            if not (any(map(self.react, list(self.waiting))) or self.write()):
                 return
+
+    @property
+    def busy_tags(self):
+        return {due.tag for due in self.core.due}
+
+    @property
+    def is_reply_awaited(self):
+        return any(not (due.is_owed or due.request in self.core.queued) for due in self.core.due)
 
     def react(self, call):
         request = call.request
-        is_done = request.is_answered if request.expects_reply else request.is_sent
-        if request.error is None and is_done:
-            right = [self.peer.frame(body) for body in call.reply]
-            assert list(request.frames) == right, "a wrong reply"
+        if request.error is None and request.is_done:
+            assert request.frames == [*map(self.peer.frame, call.reply)], "a wrong reply"
             self.waiting.remove(call)
         elif request.error is not None or self.now >= call.deadline:
             self.give_up(call)
@@ -197,17 +193,17 @@ class Bench:
 
     def give_up(self, call):
         self.waiting.remove(call)
-        has_heard_more = call.request.mark < self.core.cutter.end
+        has_heard_more = call.request.has_heard_bytes
         if self.setup.framing == "sized" and self.peer.is_in_mid_frame and has_heard_more:
             self.spoilt.add(self.peer.wire[0].tag)  # It looks like the wake of a wrong length.
-        self.core.abandon(call.request, self.now, call.deadline)
+        call.request.abandon(call.deadline)
 
     def write(self):
         core = self.core
-        is_quiet = self.now >= self.heard_at + GAP and len(core.ledger.requests()) == 1
-        if core.next_write(self.now) is None:
+        is_quiet = self.now >= self.heard_at + GAP and len(core.due) == 1
+        if core.start_write() is None:
             return False
-        assert core.link in (Link.OPEN, Link.LEAVING)
+        assert core.link in ("open", "leaving")
         if self.noise and not is_quiet:
             self.spoil_all()
         if not self.blocks_writes:
@@ -216,7 +212,7 @@ class Bench:
 
     def end_write(self):
         self.hear(self.core.writing)
-        self.core.wrote(self.now, self.now)
+        self.core.end_write()
 
     def marker(self):
         number = next(self.ids)
@@ -224,60 +220,32 @@ class Bench:
         self.calls[self.peer.encode(b"A?%d" % number)] = Call(None, ord("A"), [reply], inf)
         return payload, self.peer.frame(reply).__eq__
 
-    def probe_if_due(self):
-        if not self.waiting and self.now >= self.prober.due_at:
-            self.prober.probe(self.now)
-
-    @property
-    def is_on_connect_due(self):
-        core = self.core
-        has_debt = core.ledger.debts and not self.has_tags
-        return core.link is Link.OPEN and core.needs_on_connect and not has_debt
-
     def recover(self, _=0):
-        if self.is_on_connect_due and not self.waiting:
-            self.core.on_connect_ran(self.core.session, self.now)
-        self.probe_if_due()
+        if self.core.is_on_connect_due and not self.waiting:
+            self.core.end_on_connect()
+        if self.core.is_probe_due and not self.waiting:
+            self.core.probe()
 
     # The callers
 
     def call(self, unit, *, frames=1, is_urgent=False, extra=0, has_accept=False):
+        is_full = len(self.waiting) >= self.concurrency and not is_urgent
+        if is_full or any(call.is_urgent for call in self.waiting):
+            return None
         number, body = next(self.ids), self.peer.body
-        name = b"%c=%d" % (unit, number)
-        is_picky = has_accept or self.setup.strategy == "tagged"
-        request = Request(
-            self.peer.encode(b"%c?%d" % (unit, number)),
-            unit if self.has_tags else None,
-            (lambda frame: body(frame)[:-1] == name) if is_picky else None,
-            {0: None, 1: always}.get(frames, lambda frame: body(frame).endswith(b".")),
-        )
-        request.expects_reply, request.is_urgent = frames > 0, is_urgent
-        request.is_from_on_connect = not is_urgent and self.is_on_connect_due
-        if not self.may_write(request):
+        question, name = b"%c?%d" % (unit, number), b"%c=%d" % (unit, number)
+        options = {"has_reply": frames > 0, "urgent": is_urgent}
+        if has_accept or self.setup.strategy == "tagged":
+            options["accept"] = lambda frame: body(frame)[:-1] == name
+        if frames > 1:
+            options["is_last"] = lambda frame: body(frame).endswith(b".")
+        if (request := self.core.submit(self.peer.frame(question), **options)) is None:
             return None
         reply = [name + end for end in (b"+", b"-", b".")[3 - frames :]]
-        call = self.calls[request.data] = Call(
-            request, unit, reply, self.now + WATCHDOG + extra, extra
-        )
+        call = Call(request, unit, reply, self.now + WATCHDOG + extra, extra, is_urgent)
+        self.calls[self.peer.encode(question)] = call
         self.waiting.append(call)
-        self.core.submit(request, self.now)
         return call
-
-    def may_write(self, request):
-        core = self.core
-        if core.link is not Link.OPEN or any(call.request.is_urgent for call in self.waiting):
-            return False
-        if request.is_urgent:
-            core.make_way(request, self.now, is_doomed=lambda other: False)
-            if core.link is not Link.OPEN:
-                core.cancel_rivals(request)
-            return core.link is Link.OPEN
-        return (
-            (core.state is DeviceState.READY or request.is_from_on_connect)
-            and len(self.waiting) < self.concurrency
-            and core.is_clear_for(request)
-            and not (self.has_tags and core.ledger.state_of(request.tag, self.now) != TagState.FREE)
-        )
 
     def request(self, n, is_urgent=False):
         self.call(
@@ -300,29 +268,30 @@ class Bench:
             self.give_up(self.waiting[n % len(self.waiting)])
 
     def reconnect(self, _):
-        self.core.drop(self.now, "on purpose")
+        self.core.reconnect()
 
     def assume_in_sync(self, _=0):
-        if self.waiting or self.core.writing or self.core.outbox:
+        if self.waiting or self.core.writing or self.core.queued:
             return
         self.peer.thinking.clear()
         self.flush()
         self.peer.wire.clear()
         self.wait(GAP)
-        self.core.assume_in_sync(self.now)
+        self.core.assume_in_sync()
         self.spoilt.clear()
 
     # The device
 
     def hear(self, requests):
         for request in requests:
-            call = self.calls.pop(request.data)
+            call = self.calls.pop(request)
+            tag = call.unit if self.has_tags else None
             if self.setup.echo:
-                self.peer.wire.append(Output(request.data, request.tag))
+                self.peer.wire.append(Output(request, tag))
             if call.reply and call.unit != DEAD_UNIT:
-                reply = Output(self.peer.encode(*call.reply), request.tag, is_reply=True)
+                reply = Output(self.peer.encode(*call.reply), tag, is_reply=True)
                 reply.next_byte_by = self.now + self.lost_after + call.extra
-                if request.tag in self.shaken and not request.is_probe:
+                if tag in self.shaken and call.request is not None:
                     reply.ends_by = self.now + self.patience
                 self.peer.thinking.append(reply)
 
@@ -374,17 +343,17 @@ class Bench:
             return
         if framing != "lines":
             self.receive((b"\0", b"\2", b"\2\x30")[n % 3] if framing == "checked" else b"\0")
-            if self.core.ledger.lanes or framing == "checked":
+            if self.core.due or framing == "checked":
                 self.noise = 1
-        elif not (self.core.ledger.awaited or self.core.writing or peer.outputs):
+        elif not (self.is_reply_awaited or self.core.writing or peer.outputs):
             self.receive(b"\0")
             self.noise += 1
-            if self.noise > 4 or self.core.ledger.debts:
+            if self.noise > 4 or self.core.debts:
                 self.wait(GAP)
 
     def reboot(self, n):
         peer = self.peer
-        can_be_cut = self.setup.framing != "sized" and not self.core._echoes.expected
+        can_be_cut = self.setup.framing != "sized" and not self.core.kept.echoes
         if not self.setup.resets or (peer.is_in_mid_frame and not can_be_cut):
             return
         if n % 2 or peer.is_in_mid_frame:  # Else all survives, in some buffer on the way.
@@ -400,7 +369,7 @@ class Bench:
         self.peer.thinking.clear()
 
     def note_banner(self):
-        self.shaken = set(self.core.ledger.lanes)
+        self.shaken = self.busy_tags
         if self.setup.framing == "lines" and not self.core.writing:
             self.spoilt.clear()
         for output in self.peer.outputs:
@@ -411,7 +380,7 @@ class Bench:
 
     def receive(self, data):
         self.heard_at = self.now
-        self.core.received(data, self.now)
+        self.core.receive(data)
 
     def deliver(self, n):
         self.deliver_bytes(1 + n % 12)
@@ -446,17 +415,15 @@ class Bench:
         if self.core.writing and n % 4 < 2:
             self.end_write()
         elif self.core.writing:
-            sent = Sent.PART if n % 16 == 15 else Sent.NOTHING
-            self.core.write_failed(self.now, Broken("too slow"), sent)
+            self.core.fail_write("part" if n % 16 == 15 else "nothing")
 
     def hang_up(self, n):
         if self.is_connected:
-            sent = (Sent.NOTHING, Sent.ALL_OR_NOTHING, Sent.ALL_OR_NOTHING, Sent.PART)[n % 4]
-            if sent is Sent.ALL_OR_NOTHING and n % 4 == 1:
+            if n % 4 == 1:
                 self.hear(self.core.writing)
             elif self.core.writing:
                 self.spoil_all()
-            self.core.lost(self.now, Broken("it hung up"), sent)
+            self.core.hang_up(("nothing", "all or nothing", "all or nothing", "part")[n % 4])
 
     def tear(self, n):
         self.emit() if n & 4 else self.answer(n)
@@ -467,18 +434,18 @@ class Bench:
         self.wait(GAP)
 
     def part(self):
-        if self.core.ledger.debts and (self.peer.is_in_mid_frame or self.noise):
+        if self.core.debts and (self.peer.is_in_mid_frame or self.noise):
             self.spoil_all()
-        if any(debt.data is None for debt in self.core.ledger.requests()[1:]):
+        if any(due.request is None for due in self.core.due[1:]):
             self.spoil_all()
         self.is_connected, self.noise = False, 0
         if self.setup.strategy == "reconnect" or not self.setup.gateway:
             self.forget_all()
 
     def connect(self, _=0):
-        if self.core.link is Link.DOWN:
+        if self.core.link == "down":
             self.is_connected = True
-            self.core.connected(self.now, may_be_dead=True)
+            self.core.connect()
             if self.peer.is_in_mid_frame:
                 tail = self.peer.wire[0]
                 tail.ends_by, tail.is_banner = min(tail.ends_by, self.now + WATCHDOG), False
@@ -499,13 +466,13 @@ class Bench:
                 self.keep_promise(late[0])
             for _ in range(2):
                 if self.core.deadline <= self.now:
-                    self.core.on_timer(self.now)
+                    self.core.ring()
             assert self.core.deadline > self.now, "the timer would spin"
             self.settle()
             if self.now >= end:
                 return
             dues = [o.due for o in self.peer.outputs] + [call.deadline for call in self.waiting]
-            self.now = max(self.now, min(end, self.core.deadline, *dues))
+            self.core.now = max(self.now, min(end, self.core.deadline, *dues))
 
     def keep_promise(self, output):
         """At the last moment, and by as little as will do."""
@@ -518,12 +485,11 @@ class Bench:
     # What must hold
 
     def check_memory(self):
-        ledger = self.core.ledger
-        requests = ledger.requests()
-        assert ledger.debts == sum(request.stage is OWED for request in requests)
-        assert len(requests) <= ledger.debts + len(self.waiting) + len(self.core.outbox)
-        assert len(ledger._timers) <= 2 * ledger.debts + 40
-        assert len(self.core._echoes.expected) <= ledger.debts + len(self.waiting) + 16
+        core, debts = self.core, self.core.debts
+        assert debts == sum(due.is_owed for due in core.due)
+        assert len(core.due) <= debts + len(self.waiting) + len(core.queued)
+        assert core.kept.timers <= 2 * debts + 40
+        assert core.kept.echoes <= debts + len(self.waiting) + 16
 
     def behave(self, seconds):
         """The device is well again, and answers at once."""
@@ -542,9 +508,8 @@ class Bench:
 
     @property
     def is_usable(self):
-        ledger = self.core.ledger
         tags = UNITS if self.has_tags else [None]
-        is_free = all(ledger.state_of(tag, self.now) is TagState.FREE for tag in tags)
+        is_free = all(self.core.tag_state(tag) == "free" for tag in tags)
         is_idle = not (self.waiting or self.peer.outputs or self.core.writing)
         return self.core.state is DeviceState.READY and is_free and is_idle
 
@@ -552,10 +517,10 @@ class Bench:
         """It takes no help from the user, unless a write was cut or a reply is awaited for ever."""
         while self.waiting:
             self.cancel(0)
-        longest = (2 + self.core.ledger.debts) * (LOST_AFTER + 30 + RECOVER_TIMEOUT)
+        longest = (2 + self.core.debts) * (LOST_AFTER + 30 + RECOVER_TIMEOUT)
         waits_for_ever = self.setup.strategy in ("await", "tags")
         self.behave(GAP)
-        if self.core.link is Link.CUT or (waits_for_ever and self.spoilt - {DEAD_UNIT}):
+        if self.core.link == "cut" or (waits_for_ever and self.spoilt - {DEAD_UNIT}):
             self.assume_in_sync()
         self.wait(GAP)  # A good frame behind a false start is found only now.
         self.behave(longest)
@@ -563,12 +528,12 @@ class Bench:
         for unit in UNITS:
             call = self.call(unit if self.has_tags else UNITS[0])
             self.behave(WATCHDOG)
-            assert call.request.is_answered, "a healthy device was not heard"
+            assert call.request.is_done, "a healthy device was not heard"
         if self.setup.events:
-            self.events.clear()
+            self.core.events.clear()
             self.emit()
             self.flush()
-            assert len(self.events) == 1
+            assert len(self.core.events) == 1
 
     def step(self, move, n):
         move(self, n)
