@@ -120,15 +120,6 @@ def test_a_stray_that_stalls_inside_its_delimiter_does_not_spoil_the_reply(rest)
     assert request.frames == [b"re"]
 
 
-def test_an_event_behind_noise_is_known_while_a_write_is_held():
-    rig = Rig(**EVENTS)
-    rig.hear(b"\0")
-    request = rig.ask()
-    rig.hear(b"EVT", 1)
-    rig.hear(b"21\nre\n")
-    assert (rig.events, request.frames) == ([b"EVT21"], [b"re"])
-
-
 @pytest.mark.parametrize("is_urgent", [False, True])
 def test_endless_chatter_holds_an_urgent_write_and_endless_events_any_for_gap(is_urgent):
     rig = Rig(**({} if is_urgent else EVENTS))

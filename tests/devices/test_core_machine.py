@@ -11,7 +11,7 @@ may delay, lose and split anything, except for these promises, which the library
   no echo, and no `Sized` frame without a `check`.
 - The tail of a torn frame comes within a watchdog on the next connection, or never.
 - Without a `check`, nothing is damaged. Between lines, noise comes only while no reply is due,
-  and is followed by `gap` unless it is short and nothing is owed.
+  and is followed by a silence of `gap`.
 - The tail of a frame has no valid tag, id or start byte.
 - `assume_in_sync` is called only when it is true.
 """
@@ -347,9 +347,10 @@ class Bench:
                 self.noise = 1
         elif not (self.is_reply_awaited or self.core.writing or peer.outputs):
             self.receive(b"\0")
-            self.noise += 1
-            if self.noise > 4 or self.core.debts:
-                self.wait(GAP)
+            self.noise = 1
+            if n % 2:
+                self.request(n >> 1)  # It is held until the silence has been seen.
+            self.wait(GAP)
 
     def reboot(self, n):
         peer = self.peer

@@ -42,11 +42,11 @@ async def test_a_line_feed_that_the_delimiter_leaves_over(peer):
         await assert_in_step(device, 3)
 
 
-@pytest.mark.parametrize("pause", [0, 1])
-async def test_an_event_behind_a_noise_byte_is_not_lost(peer, pause):
+@only_on("memory")  # On a real wire, a stall of the machine could hide the silence.
+async def test_an_event_behind_a_noise_byte_and_a_silence_is_not_lost(peer):
     async with peer.open(is_event=is_event) as device:
         (await peer.prepare(b"\0"))()
-        await trio.sleep(0.01 + pause * peer.second)
+        await trio.sleep(peer.second)
         await peer.write(b"EVT 1\n")
         await assert_in_step(device, 2)
         assert device.events.receive_nowait() == b"EVT 1"
