@@ -14,10 +14,23 @@ class CommandError(Exception):
             the attribute `command`.
     """
 
+    __module__ = "trio_commands"
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Give each of our errors the module that exports it, for tracebacks, traces and pickles.
+
+        An error of `trio_commands.devices._errors`, say, belongs to `trio_commands.devices`.
+        """
+        super().__init_subclass__(**options)
+        if cls.__module__.startswith("trio_commands.") and not cls.__name__.startswith("_"):
+            cls.__module__ = cls.__module__.partition("._")[0]
+
     def __init__(self, message: str, command: Any = None) -> None:
         super().__init__(message)
         self.command = command
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A live command cannot leave its process, but its error may.
-        return type(self), self.args, {**vars(self), "command": None}
+        # `__init__` is not called again, since a subclass's may take other arguments than `args`.
+        state = {**vars(self), "args": self.args, "command": None}
+        return type(self).__new__, (type(self),), state
