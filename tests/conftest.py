@@ -6,6 +6,8 @@ import trio
 from hypothesis import HealthCheck, settings
 from trio.testing import MockClock
 
+from tests.deadline import run_with_deadline
+
 _PATIENT = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=100, **_PATIENT)
 settings.register_profile("long", derandomize=False, max_examples=4_000, **_PATIENT)
@@ -13,7 +15,7 @@ settings.load_profile("quick")
 
 
 def run_in_virtual_time(test, *, clock, instruments):
-    return trio.run(test, clock=clock or MockClock(autojump_threshold=0), instruments=instruments)
+    return run_with_deadline(test, clock or MockClock(autojump_threshold=0), instruments)
 
 
 @pytest.hookimpl(tryfirst=True)
