@@ -1,38 +1,29 @@
 """Each kind of connection, for real."""
 
-import os
 import socket
-import sys
-import threading
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 
 import anyio
 import pytest
-import serialx
 import trio
 
 from tests.devices.wires import (
     LINES,
     PATIENT,
-    Pty,
     assert_in_step,
-    needs_pty,
     only_on,
     tls_contexts,
     until,
 )
-from trio_commands import CommandTimeoutError
 from trio_commands.devices import (
     TCP,
     UDP,
-    AwaitReply,
     Datagrams,
     DeviceState,
     Reconnect,
     Serial,
     open_device,
 )
-from trio_commands.devices._io import addresses
 
 pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("caplog")]
 
@@ -100,6 +91,26 @@ async def test_a_tcp_socket_gets_keep_alive(peer):
     async with peer.open():
         stream = getattr(peer.streams[0], "transport_stream", peer.streams[0])
         assert stream.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_KEEPIDLE"), reason="needs Linux's name for it")
+@pytest.mark.parametrize(
+    "names",
+    [
+        lambda idle: {"TCP_KEEPIDLE": idle},
+        lambda idle: {"TCP_KEEPALIVE": idle},
+        lambda idle: {"TCP_KEEPIDLE": 9999, "TCP_KEEPALIVE": idle},
+    ],
+    ids=["linux", "macos", "one is refused"],
+)
+@only_on("tcp")
+async def test_a_vanished_peer_is_noticed_in_a_minute(peer, monkeypatch, names):
+    options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
+    monkeypatch.delattr(socket, "TCP_KEEPIDLE")
+    for name, number in names(options[0]).items():
+        monkeypatch.setattr(socket, name, number, raising=False)
+    async with peer.open():
+        assert [peer.streams[0].getsockopt(socket.IPPROTO_TCP, o) for o in options] == [30, 10, 3]
 
 
 async def test_the_tls_handshake_is_part_of_connecting(nursery):
@@ -222,103 +233,3 @@ async def test_a_datagram_that_is_too_long_is_not_a_cut_write():
                 await device.request(b"x" * 70_000)
             await device.send(b"next")
         assert await server.recv(100) == b"next"
-
-
-@pytest.fixture(params=[pytest.param(way, marks=needs_pty) for way in ("descriptor", "threads")])
-async def line(request, monkeypatch, nursery):
-    monkeypatch.setattr(addresses, "HAS_DESCRIPTORS", request.param == "descriptor")
-    with closing(Pty()) as line:
-        line.received = []
-        nursery.start_soon(answer_lines, line.stream, line.received)
-        yield line
-
-
-def open_port(line, baudrate=1_000_000, **options):
-    port = Serial(line.path, baudrate=baudrate)
-    return open_device(port, LINES, **{"watchdog": PATIENT, **options})
-
-
-async def test_a_serial_port_can_be_opened_again_and_leaves_no_descriptor_open(line):
-    before = len(os.listdir("/dev/fd"))
-    for _ in range(2):
-        async with open_port(line, on_close=lambda device: device.send(b"!OFF")) as device:
-            await assert_in_step(device)
-            assert await device.request(b"x" * 20_000) == b"re:" + b"x" * 20_000
-            device.reconnect()
-            await assert_in_step(device)
-    await until(lambda: line.received.count(b"!OFF") == 2)
-    assert (device.processor.name, len(os.listdir("/dev/fd"))) == (line.path, before)
-
-
-async def test_a_port_that_is_unplugged_is_offline(line):
-    async with open_port(line) as device:
-        line.close()
-        await device.wait_for(DeviceState.CONNECTING)
-        with pytest.raises(trio.BrokenResourceError, match="offline"):
-            await device.send_now(b"a")
-
-
-async def test_a_port_in_use_is_called_that(line):
-    async with open_port(line) as device:
-        with pytest.raises(OSError, match=f"{line.path}.*already locked"):
-            async with open_port(line):
-                pass
-        await assert_in_step(device)
-
-
-async def test_a_missing_port_is_called_that(tmp_path):
-    with pytest.raises(FileNotFoundError, match="no such serial port"):
-        await Serial(tmp_path / "ttyUSB0", baudrate=9600)()
-
-
-async def test_a_file_that_is_no_port_is_called_that(tmp_path):
-    (path := tmp_path / "notes").touch()
-    with pytest.raises(OSError, match=r"Is .*notes a serial port"):
-        await Serial(path, baudrate=9600)()
-
-
-@pytest.mark.parametrize(
-    ("settings", "bits"),
-    [({}, 10), ({"parity": "E"}, 11), ({"byte_size": 7, "parity": "O", "stopbits": 2}, 11)],
-)
-def test_the_time_of_a_byte_is_known_before_the_port_is_opened(settings, bits):
-    assert Serial("port", baudrate=9600, **settings).seconds_per_byte == bits / 9600
-
-
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "serialx", None)
-    with pytest.raises(ImportError, match="`serial` extra"):
-        Serial("port", baudrate=9600)
-
-
-async def test_opening_and_closing_happen_off_the_loop(line, monkeypatch):
-    def spy_on(name):
-        def spy(port):
-            if name == "open" or port.is_open:
-                threads.append(threading.current_thread())
-            real(port)
-
-        real = getattr(kind, name)
-        monkeypatch.setattr(kind, name, spy)
-
-    kind, threads = type(serialx.Serial(line.path)), []
-    spy_on("open")
-    spy_on("close")
-    async with open_port(line):
-        pass
-    assert len(threads) == 2 and threading.current_thread() not in threads
-
-
-async def test_a_write_counts_as_made_when_its_last_byte_has_had_time_to_leave(line):
-    payload = b"!" * 23  # With its delimiter, a fifth of a second at 1200 baud.
-    async with open_port(line, 1200, resync=AwaitReply(lost_after=0.1)) as device:
-        start = trio.current_time()
-        await device.send(payload, delay_before_next=0.1)
-        assert trio.current_time() - start >= 0.2
-        await device.processor.run(trio.lowlevel.checkpoint)
-        assert trio.current_time() - start >= 0.3
-        start = trio.current_time()
-        with pytest.raises(CommandTimeoutError):
-            await device.request(payload, watchdog=0.05)
-        await device.wait_for(DeviceState.READY)
-        assert trio.current_time() - start >= 0.3 or line.received == [payload]

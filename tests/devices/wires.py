@@ -80,15 +80,15 @@ class Pty:
     def __init__(self):
         import tty
 
-        master, self._slave = os.openpty()
-        tty.setraw(self._slave)
-        self.path = os.ttyname(self._slave)
+        master, self.slave = os.openpty()
+        tty.setraw(self.slave)
+        self.path = os.ttyname(self.slave)
         self.stream = trio.lowlevel.FdStream(master)
 
     def close(self):
         if self.stream.fileno() != -1:
             self.stream.close()
-            os.close(self._slave)
+            os.close(self.slave)
 
 
 class _Valve(trio.abc.Stream):

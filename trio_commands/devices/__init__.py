@@ -2,8 +2,9 @@
 
 from trio_commands.devices._device import Device
 from trio_commands.devices._exchange import Exchange
-from trio_commands.devices._io.addresses import TCP, UDP, Serial
+from trio_commands.devices._io.addresses import TCP, UDP
 from trio_commands.devices._io.errors import ConnectionLost
+from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
 from trio_commands.devices._opening import DeviceOptions, open_device
 from trio_commands.devices._protocol.errors import FramingError, OutOfStep

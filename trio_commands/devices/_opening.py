@@ -21,10 +21,11 @@ from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_duration, check_flag
 from trio_commands._processor.supervision import Gate, Plan, Supervision
 from trio_commands.devices._device import Device
-from trio_commands.devices._io.addresses import TCP, UDP, Serial
+from trio_commands.devices._io.addresses import TCP, UDP
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.readiness import Readiness
+from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
 from trio_commands.devices._protocol.errors import OutOfStep
 from trio_commands.devices._protocol.framing import Datagrams, Framing
@@ -162,7 +163,7 @@ class _Assembly:
         plan, self._handled_outside = self._plan, sys.exception()
         name = plan.name or plan.default_name
         self._driver = driver = Driver(self._settings, name, joins_writes=plan.concurrency > 1)
-        self._connector = connector = Connector(driver, self._connect)
+        self._connector = connector = Connector(driver, self._connect, name)
         self._readiness = readiness = Readiness(driver, connector, self._call_on_connect)
         driver.prepare = readiness.prepare
         async with BareNursery(patient=True) as services:

@@ -37,7 +37,7 @@ class _Race:
 class Connector:
     """Its tasks are shielded, so that they serve until the processor has closed."""
 
-    def __init__(self, driver: Driver, connect: Connect) -> None:
+    def __init__(self, driver: Driver, connect: Connect, name: str) -> None:
         self.has_connected = False
         self.demand = 0  # How many wait for a connection.
         self._driver = driver
@@ -45,6 +45,7 @@ class Connector:
         self._settings = driver.core.settings
         self._log = driver.logbook.log
         self._connect = connect
+        self._name = name
         self._backoff = FIRST_BACKOFF
         self._tried_at = -inf
         self._skips_backoff = True
@@ -60,7 +61,7 @@ class Connector:
 
     async def _open(self) -> Transport:
         began_at = trio.current_time()
-        transport = await open_transport(self._connect)
+        transport = await open_transport(self._connect, self._name)
         self._fastest = min(self._fastest, trio.current_time() - began_at)
         return transport
 

@@ -15,13 +15,22 @@ import trio
 from trio.lowlevel import cancel_shielded_checkpoint
 
 from trio_commands._common.callables import is_awaitable
-from trio_commands.devices._io.addresses import DatagramChannel, SerialPort
+from trio_commands.devices._io.addresses import DatagramChannel
+from trio_commands.devices._io.serial import opening_device
+from trio_commands.devices._io.serial_streams import DescriptorStream, SerialStream
 from trio_commands.devices._protocol.vocabulary import Sent
 
 T = TypeVar("T")
 Connect = Callable[[], Awaitable[Any]]
 CHUNK = 65536
 ATOMIC_WRITE = 4096  # A longer write can be taken in part without having to wait.
+KEEP_ALIVE = (
+    (socket.SOL_SOCKET, "SO_KEEPALIVE", 1),
+    (socket.IPPROTO_TCP, "TCP_KEEPIDLE", 30),  # The usual default is to wait two hours.
+    (socket.IPPROTO_TCP, "TCP_KEEPALIVE", 30),  # The same option, as macOS names it.
+    (socket.IPPROTO_TCP, "TCP_KEEPINTVL", 10),
+    (socket.IPPROTO_TCP, "TCP_KEEPCNT", 3),
+)
 
 
 class Transport:
@@ -33,11 +42,16 @@ class Transport:
     has_messages = False
     is_tcp = False
     is_exact = False  # Whether `receive_nowait` sees all that has arrived.
-    seconds_per_byte = 0.0
     sent = Sent.NOTHING  # Of the data in `send_rest`.
 
     def __init__(self, stream: trio.abc.AsyncResource) -> None:
         self._stream = stream
+        self._serial = stream if isinstance(stream, SerialStream) else None
+
+    @property
+    def seconds_per_byte(self) -> float:
+        """Zero, unless this is a serial port. Its baud rate can change while it is open."""
+        return 0.0 if self._serial is None else self._serial.seconds_per_byte
 
     async def send_rest(self, data: bytes, on_wait: Callable[[], object]) -> None:
         """Write what `send_nowait` did not take. Call `on_wait` before having to wait."""
@@ -225,11 +239,15 @@ class _AnyIO(_Opaque):
         await self._stream.aclose()
 
 
-async def open_transport(connect: Connect) -> Transport:
-    opening = connect()
-    if not is_awaitable(opening):
-        raise _not_a_connection(opening)
-    stream = await opening
+async def open_transport(connect: Connect, device_name: str) -> Transport:
+    token = opening_device.set(device_name)
+    try:
+        opening = connect()
+        if not is_awaitable(opening):
+            raise _not_a_connection(opening)
+        stream = await opening
+    finally:
+        opening_device.reset(token)
     try:
         if isinstance(stream, trio.SSLStream):
             await stream.do_handshake()
@@ -241,18 +259,10 @@ async def open_transport(connect: Connect) -> Transport:
 
 
 def _transport_for(stream: object) -> Transport:
-    transport: Transport
     if isinstance(stream, (trio.SocketStream, DatagramChannel)) and _has_descriptor(stream.socket):
         return _Socket(stream)
-    if type(stream) is getattr(trio.lowlevel, "FdStream", None):
+    if type(stream) in (DescriptorStream, getattr(trio.lowlevel, "FdStream", None)):
         return _File(stream)
-    if isinstance(stream, SerialPort):
-        is_file = stream.has_descriptor
-        transport = (
-            _File(stream) if is_file else _Opaque(stream, stream.receive_some, stream.send_all)
-        )
-        transport.seconds_per_byte = stream.seconds_per_byte
-        return transport
     if isinstance(stream, trio.SSLStream):
         return _Tls(stream)
     if isinstance(stream, trio.abc.Stream):
@@ -292,11 +302,10 @@ def _keep_alive(sock: Any) -> bool:
     """Have the kernel notice a peer that has vanished. False if this is no TCP socket."""
     if sock.type != socket.SOCK_STREAM or sock.family not in (socket.AF_INET, socket.AF_INET6):
         return False
-    with suppress(OSError, NotImplementedError):
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
-        for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
-            if hasattr(socket, name):  # The usual default is to wait two hours.
-                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    for level, name, value in KEEP_ALIVE:
+        if hasattr(socket, name):
+            with suppress(OSError, NotImplementedError):  # The other options still help.
+                sock.setsockopt(level, getattr(socket, name), value)
     return True
 
 
