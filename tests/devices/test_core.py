@@ -1,4 +1,4 @@
-"""Rules of the core at exact times, with no Trio. `gap` is 1 here, and the watchdog 8."""
+"""Rules of the core at exact times. In a `Rig`, `gap` is 1 and the watchdog is 8."""
 
 from math import inf
 
@@ -6,6 +6,7 @@ import pytest
 import trio
 
 from tests.devices.harness import Harness
+from tests.devices.wires import attempt, only_on
 from trio_commands.devices import (
     AwaitReply,
     Datagrams,
@@ -232,6 +233,24 @@ def test_lost_after_starts_again_with_each_frame_of_a_long_reply():
     assert rig.is_freed_at(19)
 
 
+@only_on("memory")
+@pytest.mark.parametrize("hops", range(9))
+async def test_a_reply_at_the_last_instant_may_still_pass_from_task_to_task(peer, nursery, hops):
+    async with peer.open(resync=LOSES, recover_timeout=20) as device:
+        await device.wait_for(DeviceState.READY)
+        lost_at = trio.current_time() + 10
+        await peer.abandon(device.request, b"!a")
+        following = attempt(nursery, device.request, b"b")
+        arrive = await peer.prepare(b"re:a\n")
+        await trio.sleep_until(lost_at)
+        for _ in range(hops):
+            await trio.lowlevel.checkpoint()
+        assert device.state is DeviceState.OUT_OF_STEP
+        arrive()
+        await trio.sleep(1)
+        assert (following.value, following.after) == (b"re:b", 10)
+
+
 def test_timers_of_settled_debts_do_not_pile_up():
     rig = Rig(resync=AwaitReply(lost_after=1e9))
     for _ in range(500):
@@ -287,6 +306,30 @@ def test_behind_a_lost_reply_it_is_not_confirmed():
     rig.wait(2)
     rig.hear(b"whose?\n")
     assert (urgent.is_done, rig.state) == (False, DeviceState.READY)
+
+
+@pytest.mark.parametrize("has_read_all", [True, False])
+def test_it_is_not_confirmed_if_a_flood_left_older_bytes_unread_at_its_write(has_read_all):
+    rig = Rig()
+    urgent = rig.submit(b"off", urgent=True)
+    rig.start_write(has_read_all=has_read_all)
+    rig.end_write()
+    rig.hear(b"whose?\n")
+    assert urgent.is_done == has_read_all
+    assert rig.discards == ([] if has_read_all else [(b"whose?", "unconfirmed")])
+
+
+def test_a_frame_that_may_be_a_lost_reply_does_not_show_that_the_urgent_write_arrived():
+    rig = Rig(resync=LOSES)
+    rig.owe()
+    rig.wait(9)
+    rig.ask(b"off", urgent=True)
+    rig.wait(2)
+    rig.hear(b"whose?\n")
+    assert not rig.is_last_write_confirmed
+    rig.ask()
+    rig.hear(b"re:q\n")
+    assert rig.is_last_write_confirmed
 
 
 def test_its_lost_after_starts_when_the_debt_before_it_ends():
