@@ -4,11 +4,14 @@
 written until a test calls `start_write`.
 """
 
+from math import inf
+from types import SimpleNamespace
 from typing import NamedTuple
+from unittest.mock import patch
 
 import trio
 
-from trio_commands.devices import DeviceState
+from trio_commands.devices import DeviceState, Exchange
 from trio_commands.devices._protocol.core import Core
 from trio_commands.devices._protocol.errors import Broken
 from trio_commands.devices._protocol.ledger import OVER, OWED, QUEUED, Request, always
@@ -71,6 +74,11 @@ class Call:
         return request.is_answered if request.expects_reply else request.is_sent
 
     @property
+    def is_sent(self):
+        """Whether its write has ended, and its echo has come if one is due."""
+        return self._request.is_sent
+
+    @property
     def is_cancelled(self):
         """For an urgent request."""
         return self._request in self._harness._cancelled
@@ -83,6 +91,74 @@ class Call:
     def abandon(self, deadline):
         """Its caller goes. `deadline` is when its command was to time out."""
         self._harness._tell(Core.abandon, self._request, self._harness.now, deadline)
+
+
+class Conversation:
+    """A real `Exchange`, whose steps return where they would have waited."""
+
+    def __init__(self, harness, prompt):
+        self._harness, self._deadline = harness, inf
+        driver = SimpleNamespace(core=harness._core, act=harness._act, log=lambda *_: None)
+        driver.abandon = lambda request: Call(harness, request).abandon(self._deadline)
+        self._exchange = Exchange(driver, None, prompt)
+
+    def send(self, payload, *, accept=None, is_last=None):
+        """A `Call`, or None if the send would have to wait."""
+        harness, request = self._harness, self._harness._make(payload, accept, is_last)
+        if not self._admits(request):
+            return None
+        with self._clock():
+            self._exchange._before_writing(request)
+        harness._tell(Core.submit, request, harness.now)
+        return Call(harness, request)
+
+    def listen(self):
+        """Expect frames that no send has declared. None if that would have to wait."""
+        exchange, harness, last = self._exchange, self._harness, self._exchange._last_sent
+        request = Request(None, last and last.tag, last and last.accept, None)
+        if not self._admits(request):
+            return None
+        exchange._session = harness._core.session
+        exchange._requests.append(request)
+        harness._tell(Core.listen, request, harness.now)
+        return Call(harness, request)
+
+    def receive(self):
+        """The next frame, or None if none has come. It raises as `Exchange.receive` does."""
+        requests = self._exchange._requests
+        while requests:
+            try:
+                self._exchange._next_frame(requests[0]).send(None)
+            except BlockingIOError:
+                break
+            except StopIteration as end:
+                if end.value is not None:
+                    return end.value
+                requests.popleft()
+        return None
+
+    def close(self):
+        with self._clock():
+            self._exchange._close(is_cut_short=False)
+
+    def abandon(self, deadline):
+        """Its block is cut short. `deadline` is when it was to time out."""
+        self._deadline = deadline
+        with self._clock():
+            self._exchange._close(is_cut_short=True)
+
+    def _admits(self, request):
+        self._exchange._check_usable()
+        request.waiter = SimpleNamespace(wake=lambda: None, wait=_would_wait)
+        request.is_from_on_connect = self._harness.is_on_connect_due
+        return self._harness._admits(self._exchange._adopt(request))
+
+    def _clock(self):
+        return patch.object(trio, "current_time", lambda: self._harness.now)
+
+
+def _would_wait():
+    raise BlockingIOError
 
 
 class Harness:
@@ -163,6 +239,9 @@ class Harness:
             return None
         self._tell(Core.submit, request, self.now)
         return Call(self, request)
+
+    def exchange(self, prompt=None):
+        return Conversation(self, prompt)
 
     def _make(self, payload, accept, is_last):
         settings = self._core.settings

@@ -13,18 +13,25 @@ may delay, lose and split anything, except for these promises, which the library
 - Without a `check`, nothing is damaged. Between lines, noise comes only while no reply is due,
   and is followed by a silence of `gap`.
 - The tail of a frame has no valid tag, id or start byte.
+- No reply is lost while an exchange sends ahead, since the next would pass for it.
+- Under `Silence`, each frame has its silence, and no pause as long.
+- A reply that has no `is_last` ends within `lost_after`. If another is sent for before it is read,
+  it is one frame. What an exchange listens for comes only once it listens.
 - `assume_in_sync` is called only when it is true.
 """
 
 import sys
 import zlib
 from collections import deque
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 from math import inf
 from random import Random
 
 import pytest
+import trio
 from hypothesis import note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
@@ -32,10 +39,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from tests.devices.harness import Harness
 from trio_commands.devices import (
     AwaitReply,
+    Datagrams,
     Delimited,
     DeviceState,
+    FramingError,
     Marker,
     Reconnect,
+    Silence,
     Sized,
     Tagged,
 )
@@ -43,6 +53,8 @@ from trio_commands.devices import (
 GAP, WATCHDOG, LOST_AFTER, RECOVER_TIMEOUT, MOMENT = 1, 8, 12, 20, 1 / 64
 STRATEGIES = ["await", "lost_after", "marker", "reconnect", "tagged", "tags", "tags_lost_after"]
 UNITS, DEAD_UNIT = b"ABC", ord("D")
+PROMPT, SILENCE = b"> ", MOMENT / 64
+BREAK = b"|"  # In an `Output`, between frames that have no end of their own.
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,8 @@ FRAMINGS = {
     "lines": Delimited(b"\r\n"),
     "sized": Sized(size_of),
     "checked": Sized(size_of, check=lambda frame: frame[-8:] == checksum(frame[:-8])),
+    "silence": Silence(SILENCE),
+    "datagrams": Datagrams(),
 }
 
 
@@ -92,11 +106,12 @@ class Output:
 class Peer:
     def __init__(self, framing):
         self.framing = framing
+        self.sends_whole_frames = framing in ("silence", "datagrams")
         self.thinking = []  # Replies that are not on the wire yet.
         self.wire = deque()
 
     def frame(self, body):
-        if self.framing == "lines":
+        if self.framing not in ("sized", "checked"):
             return body
         if self.framing == "sized":
             return bytes([2, len(body) + 2]) + body
@@ -104,10 +119,12 @@ class Peer:
         return start + checksum(start)
 
     def body(self, frame):
-        return {"lines": frame, "sized": frame[2:], "checked": frame[2:-8]}[self.framing]
+        return {"sized": frame[2:], "checked": frame[2:-8]}.get(self.framing, frame)
 
     def encode(self, *bodies):
-        return b"".join(FRAMINGS[self.framing].encode(self.frame(body)) for body in bodies)
+        encode = FRAMINGS[self.framing].encode
+        parts = (body if body == PROMPT else encode(self.frame(body)) for body in bodies)
+        return (BREAK if self.sends_whole_frames else b"").join(parts)
 
     @property
     def outputs(self):
@@ -126,10 +143,25 @@ class Call:
     deadline: float
     extra: float = 0  # By which its watchdog is longer than the device's.
     is_urgent: bool = False
+    is_open_ended: bool = False
+
+
+@dataclass(eq=False)
+class Talk:
+    """An exchange. Its `script` yields whenever it has to wait."""
+
+    exchange: object
+    unit: int
+    deadline: float
+    sends_ahead: bool
+    script: object = None
+    calls: list = field(default_factory=list)
+    is_urgent = False
 
 
 class Bench:
     def __init__(self, setup):
+        setup = replace(setup, echo=setup.echo and setup.framing != "datagrams")
         self.setup, self.ids = setup, count(10)
         self.peer = peer = Peer(setup.framing)
         self.has_tags = setup.strategy.startswith("tags")
@@ -183,6 +215,8 @@ class Bench:
         return any(not (due.is_owed or due.request in self.core.queued) for due in self.core.due)
 
     def react(self, call):
+        if type(call) is Talk:
+            return self.go_on(call)
         request = call.request
         if request.error is None and request.is_done:
             assert request.frames == [*map(self.peer.frame, call.reply)], "a wrong reply"
@@ -193,10 +227,15 @@ class Bench:
 
     def give_up(self, call):
         self.waiting.remove(call)
-        has_heard_more = call.request.has_heard_bytes
-        if self.setup.framing == "sized" and self.peer.is_in_mid_frame and has_heard_more:
+        if type(call) is Talk:
+            self.cut_short(call)
+        else:
+            self.note_timeout(call.request)
+            call.request.abandon(call.deadline)
+
+    def note_timeout(self, request):
+        if self.setup.framing == "sized" and self.peer.is_in_mid_frame and request.has_heard_bytes:
             self.spoilt.add(self.peer.wire[0].tag)  # It looks like the wake of a wrong length.
-        call.request.abandon(call.deadline)
 
     def write(self):
         core = self.core
@@ -229,23 +268,34 @@ class Bench:
     # The callers
 
     def call(self, unit, *, frames=1, is_urgent=False, extra=0, has_accept=False):
-        is_full = len(self.waiting) >= self.concurrency and not is_urgent
-        if is_full or any(call.is_urgent for call in self.waiting):
+        is_full = len(self.waiting) >= self.concurrency or Talk in map(type, self.waiting)
+        if self.has_urgent_call or (is_full and not is_urgent):
             return None
-        number, body = next(self.ids), self.peer.body
-        question, name = b"%c?%d" % (unit, number), b"%c=%d" % (unit, number)
-        options = {"has_reply": frames > 0, "urgent": is_urgent}
-        if has_accept or self.setup.strategy == "tagged":
-            options["accept"] = lambda frame: body(frame)[:-1] == name
+        question, reply, options = self.compose(unit, frames, has_accept)
         if frames > 1:
-            options["is_last"] = lambda frame: body(frame).endswith(b".")
+            options["is_last"] = self.is_last
+        options |= {"has_reply": frames > 0, "urgent": is_urgent}
         if (request := self.core.submit(self.peer.frame(question), **options)) is None:
             return None
-        reply = [name + end for end in (b"+", b"-", b".")[3 - frames :]]
         call = Call(request, unit, reply, self.now + WATCHDOG + extra, extra, is_urgent)
         self.calls[self.peer.encode(question)] = call
         self.waiting.append(call)
         return call
+
+    def compose(self, unit, frames, has_accept=False):
+        """A new question, the bodies that answer it, and its `accept` if it has one."""
+        number, options = next(self.ids), {}
+        question, name = b"%c?%d" % (unit, number), b"%c=%d" % (unit, number)
+        if has_accept or self.setup.strategy == "tagged":
+            options["accept"] = lambda frame: self.peer.body(frame)[:-1] == name
+        return question, [name + end for end in (b"+", b"-", b".")[3 - frames :]], options
+
+    def is_last(self, frame):
+        return self.peer.body(frame).endswith(b".")
+
+    @property
+    def has_urgent_call(self):
+        return any(call.is_urgent for call in self.waiting)
 
     def request(self, n, is_urgent=False):
         self.call(
@@ -280,20 +330,135 @@ class Bench:
         self.core.assume_in_sync()
         self.spoilt.clear()
 
+    # Exchanges
+
+    def converse(self, n):
+        if self.waiting:
+            return
+        scripts = [self.send_ahead, self.take_turns, self.send_ahead_blindly, self.overhear]
+        if self.setup.framing == "lines" and not self.is_unordered:
+            scripts += [self.obey_prompt] * 2
+        script = scripts[n % len(scripts)]
+        exchange = self.core.exchange(PROMPT if script == self.obey_prompt else None)
+        unit = (*UNITS, DEAD_UNIT)[n >> 6] if self.has_tags else UNITS[0]
+        sends_ahead = script in (self.send_ahead, self.send_ahead_blindly)
+        talk = Talk(exchange, unit, self.now + WATCHDOG, sends_ahead)
+        talk.script = script(talk, Random(n))
+        self.waiting.append(talk)
+
+    def listen(self, n):
+        """An exchange that sends nothing, to a device that speaks at once."""
+        if self.waiting or self.peer.outputs or self.is_unordered or self.core.is_on_connect_due:
+            return
+        if (exchange := self.core.exchange()).listen() is None:
+            return
+        bodies = [b"A=%d." % next(self.ids) for _ in range(1 + n % 3)]
+        self.peer.wire.append(Output(self.peer.encode(*bodies)))
+        self.flush()
+        self.wait(GAP)
+        frames = [*map(self.peer.frame, bodies)]
+        with suppress(FramingError):
+            assert list(iter(exchange.receive, None)) == frames, "a listener misheard"
+        exchange.close()
+
+    def send_ahead(self, talk, random):
+        replies = []
+        for _ in range(random.randint(1, 3)):
+            replies += yield from self.send(talk, random.randint(1, 3), is_last=self.is_last)
+        yield from self.expect(talk, replies)
+
+    def take_turns(self, talk, random):
+        for _ in range(random.randint(1, 3)):
+            is_last = random.choice((None, None, self.is_last))
+            reply = yield from self.send(talk, random.randint(1, 3), is_last=is_last)
+            yield from self.expect(talk, reply)
+
+    def send_ahead_blindly(self, talk, random):
+        replies = []
+        for _ in range(random.randint(2, 3)):
+            replies += yield from self.send(talk, 1)
+        yield from self.expect(talk, replies)
+
+    def obey_prompt(self, talk, random):
+        is_last = random.choice((None, self.is_last))
+        yield from self.expect(talk, (yield from self.send(talk, None, is_last=is_last)))
+        yield from self.expect(talk, (yield from self.send(talk, 2, is_last=is_last)))
+
+    def overhear(self, talk, random):
+        """The device has more to say after a whole reply."""
+        [body] = yield from self.send(talk, 1, is_last=self.is_last)
+        yield from self.expect(talk, [body])
+        assert talk.exchange.receive() is None, "a frame too many"
+        while self.has_urgent_call or (request := talk.exchange.listen()) is None:
+            yield
+        more = [body[:-1] + end for end in (b"+", b"-")[: random.randint(1, 2)]]
+        talk.calls.append(call := Call(request, talk.unit, more, inf, is_open_ended=True))
+        self.think_about(call)
+        yield from self.expect(talk, more)
+
+    def send(self, talk, frames, is_last=None):
+        """Returns the bodies that answer it. If `frames` is None, a prompt does."""
+        question, reply, options = self.compose(talk.unit, frames or 0)
+        send = partial(talk.exchange.send, self.peer.frame(question), is_last=is_last, **options)
+        while self.has_urgent_call or (request := send()) is None:
+            yield
+        call = Call(request, talk.unit, reply or [PROMPT], inf, is_open_ended=is_last is None)
+        self.calls[self.peer.encode(question)] = call
+        talk.calls.append(call)
+        while not request.is_sent:
+            yield
+        return call.reply
+
+    def expect(self, talk, bodies):
+        for body in bodies:
+            while (frame := talk.exchange.receive()) is None:
+                yield
+            assert frame == self.peer.frame(body), "a wrong frame in an exchange"
+
+    def go_on(self, talk):
+        """Whether the exchange has ended."""
+        has_failed = any(call.request.error for call in talk.calls)
+        try:
+            if not any(call.request.is_cancelled for call in talk.calls):
+                next(talk.script)
+        except StopIteration:
+            self.waiting.remove(talk)
+            talk.exchange.close()
+            return True
+        except (trio.BrokenResourceError, FramingError):
+            has_failed = True
+        if has_failed or self.now >= talk.deadline:
+            self.give_up(talk)
+        return talk not in self.waiting
+
+    def cut_short(self, talk):
+        for call in talk.calls:
+            self.note_timeout(call.request)
+            if call.is_open_ended or call.reply == [PROMPT]:  # No frame can end that debt.
+                self.spoilt.add(self.tag_of(call))
+        talk.exchange.abandon(talk.deadline)
+
     # The device
 
     def hear(self, requests):
         for request in requests:
             call = self.calls.pop(request)
-            tag = call.unit if self.has_tags else None
             if self.setup.echo:
-                self.peer.wire.append(Output(request, tag))
+                self.peer.wire.append(Output(request, self.tag_of(call)))
             if call.reply and call.unit != DEAD_UNIT:
-                reply = Output(self.peer.encode(*call.reply), tag, is_reply=True)
-                reply.next_byte_by = self.now + self.lost_after + call.extra
-                if tag in self.shaken and call.request is not None:
-                    reply.ends_by = self.now + self.patience
-                self.peer.thinking.append(reply)
+                self.think_about(call)
+
+    def tag_of(self, call):
+        return call.unit if self.has_tags else None
+
+    def think_about(self, call):
+        reply = Output(self.peer.encode(*call.reply), self.tag_of(call), is_reply=True)
+        reply.next_byte_by = self.now + self.lost_after + call.extra
+        if call.is_open_ended:
+            reply.ends_by = reply.next_byte_by
+        if reply.tag in self.shaken and call.request is not None:
+            reply.ends_by = self.now + self.patience
+        self.peer.thinking.append(reply)
 
     def answer(self, n=0):
         if thinking := self.peer.thinking:
@@ -317,7 +482,8 @@ class Bench:
             self.deliver(n)
 
     def lose(self, n):
-        if thinking := self.peer.thinking:
+        is_sent_ahead = any(type(call) is Talk and call.sends_ahead for call in self.waiting)
+        if (thinking := self.peer.thinking) and not is_sent_ahead:
             self.spoilt.add(thinking.pop(n % len(thinking)).tag)
 
     def spoil_all(self):
@@ -341,11 +507,16 @@ class Bench:
         peer, framing = self.peer, self.setup.framing
         if not self.is_connected or peer.is_in_mid_frame:
             return
-        if framing != "lines":
+        is_idle = not (self.is_reply_awaited or self.core.writing or peer.outputs)
+        if peer.sends_whole_frames:
+            if is_idle and not self.core.due:
+                peer.wire.append(Output(b"\0"))
+                self.deliver(n)
+        elif framing != "lines":
             self.receive((b"\0", b"\2", b"\2\x30")[n % 3] if framing == "checked" else b"\0")
             if self.core.due or framing == "checked":
                 self.noise = 1
-        elif not (self.is_reply_awaited or self.core.writing or peer.outputs):
+        elif is_idle:
             self.receive(b"\0")
             self.noise = 1
             if n % 2:
@@ -390,7 +561,32 @@ class Bench:
         while self.is_connected and self.peer.wire:
             self.deliver_bytes(10_000)
 
+    def deliver_frame(self, size):
+        """Under `Silence` it comes in two pieces, and the silence that ends it is yet to pass."""
+        is_timed = self.setup.framing == "silence"
+        if is_timed:
+            self.slip_to(self.heard_at + SILENCE)
+        if not (self.is_connected and self.peer.wire):
+            return
+        output = self.peer.wire[0]
+        frame, _, output.data = output.data.partition(BREAK)
+        output.has_begun = True
+        if output.is_reply:
+            output.next_byte_by = self.now + self.lost_after
+        if not output.data:
+            self.peer.wire.popleft()
+        if is_timed and size < len(frame):
+            self.receive(frame[:size])
+            frame = frame[size:]
+        self.receive(frame)
+        if output.is_banner:
+            self.slip_to(self.heard_at + SILENCE)
+            self.note_banner()
+        self.settle()
+
     def deliver_bytes(self, size):
+        if self.peer.sends_whole_frames:
+            return self.deliver_frame(size)
         wire, data, is_banner = self.peer.wire, b"", False
         while self.is_connected and wire and len(data) < size and not is_banner:
             output, room = wire[0], size - len(data)
@@ -435,7 +631,8 @@ class Bench:
         self.wait(GAP)
 
     def part(self):
-        if self.core.debts and (self.peer.is_in_mid_frame or self.noise):
+        lacks_silence = self.setup.framing == "silence" and self.now < self.heard_at + SILENCE
+        if self.core.debts and (self.peer.is_in_mid_frame or self.noise or lacks_silence):
             self.spoil_all()
         if any(due.request is None for due in self.core.due[1:]):
             self.spoil_all()
@@ -475,6 +672,14 @@ class Bench:
             dues = [o.due for o in self.peer.outputs] + [call.deadline for call in self.waiting]
             self.core.now = max(self.now, min(end, self.core.deadline, *dues))
 
+    def slip_to(self, time):
+        """A wait that is too short for any promise to fall due."""
+        while self.now < time:
+            self.core.now = max(self.now, min(time, self.core.deadline))
+            if self.core.deadline <= self.now:
+                self.core.ring()
+            self.settle()
+
     def keep_promise(self, output):
         """At the last moment, and by as little as will do."""
         if output in self.peer.thinking or not self.is_connected:
@@ -487,10 +692,11 @@ class Bench:
 
     def check_memory(self):
         core, debts = self.core, self.core.debts
+        calls = sum(len(call.calls) if type(call) is Talk else 1 for call in self.waiting)
         assert debts == sum(due.is_owed for due in core.due)
-        assert len(core.due) <= debts + len(self.waiting) + len(core.queued)
+        assert len(core.due) <= debts + calls + len(core.queued)
         assert core.kept.timers <= 2 * debts + 40
-        assert core.kept.echoes <= debts + len(self.waiting) + 16
+        assert core.kept.echoes <= debts + calls + 16
 
     def behave(self, seconds):
         """The device is well again, and answers at once."""
@@ -503,6 +709,7 @@ class Bench:
             while self.peer.thinking:
                 self.answer()
             self.flush()
+            self.slip_to(self.heard_at + SILENCE)
             if self.is_usable:
                 return
             self.wait(GAP)
@@ -534,6 +741,7 @@ class Bench:
             self.core.events.clear()
             self.emit()
             self.flush()
+            self.wait(MOMENT)
             assert len(self.core.events) == 1
 
     def step(self, move, n):
@@ -546,6 +754,8 @@ WEIGHTS = {
     Bench.request: 36,
     Bench.request_twice: 6,
     Bench.request_urgently: 14,
+    Bench.converse: 16,
+    Bench.listen: 3,
     Bench.cancel: 12,
     Bench.answer: 22,
     Bench.answer_at_once: 14,
