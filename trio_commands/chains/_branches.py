@@ -8,7 +8,7 @@ from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.calling import call_user
 from trio_commands._common.nurseries import BareNursery
-from trio_commands.chains._context import Context, current_scope
+from trio_commands.chains._context import NO_RESULT, Context, current_scope
 from trio_commands.chains._cursor import Cursor, enclosing_cursor
 from trio_commands.chains._interpreter import run_section
 from trio_commands.chains._structure import Block, Entry, Section, Step
@@ -20,32 +20,26 @@ class _Branch:
     def __init__(self, entry: Entry, ctx: Context, finishers: list[_Branch]) -> None:
         self.__name__ = entry.name
         self._entry = entry
-        self._scope = ctx._child()
         self._finishers = finishers
-        self._result: object = None
-        self._was_skipped = False
+        self.scope = ctx._child()
+        self.result: object = None
 
-    async def __call__(self, scope: Context) -> None:
-        skip = enclosing_cursor().skip_cancel_scope
-        try:
-            result = await call_user(self._entry.step, scope)
-        finally:
-            self._was_skipped = skip is not None and skip.cancel_called
-        self._result = None if self._was_skipped else result
+    async def __call__(self, scope: Context) -> object:
+        result = await call_user(self._entry.step, scope)
+        self.result = None if enclosing_cursor().is_skipping else result
         self._finishers.append(self)
+        return result
 
     @enable_ki_protection
     async def run(self, section: Section, parent: Cursor, on_end: Callable[[], None]) -> None:
-        current_scope.set(self._scope)
-        await run_section(parent.child(section), self._scope, [self._entry.run_by(self, None)])
+        current_scope.set(self.scope)
+        await run_section(parent.child(section), self.scope, [self._entry.run_by(self)])
         self._finishers.append(self)  # In case it was skipped, or a handler swallowed its error.
         on_end()
 
-    def merge_into(self, ctx: Context) -> object:
-        ctx.update(self._scope._values)
-        if self._entry.store_as is not None and not self._was_skipped:
-            ctx[self._entry.store_as] = self._result
-        return self._result
+    def discard(self, ctx: Context) -> None:
+        ctx._store(self._entry.store_as, NO_RESULT)  # The step may not even have started.
+        ctx._discard(self.scope)
 
 
 class _Concurrent(Block):
@@ -55,23 +49,31 @@ class _Concurrent(Block):
             self.add(step)
 
     @enable_ki_protection
-    async def _run(self, ctx: Context, *, is_race: bool) -> list[_Branch]:
-        """Returns the branches whose results are kept: all, or a race's winner."""
+    async def _run(self, ctx: Context, *, is_race: bool) -> list[object]:
+        """Returns the results of the branches that are kept: all, or a race's winner."""
         section, cursor = self._sections[0], enclosing_cursor()
         finishers: list[_Branch] = []
         branches = [_Branch(entry, ctx, finishers) for entry in section.entries]
-        async with BareNursery() as nursery:
-            on_end = nursery.cancel_scope.cancel if is_race else lambda: None
-            for branch in branches:
-                nursery.start_soon(branch.run, section, cursor, on_end, name=branch.__name__)
-        return finishers[:1] if is_race else branches
+        try:
+            async with BareNursery() as nursery:
+                on_end = nursery.cancel_scope.cancel if is_race else lambda: None
+                for branch in branches:
+                    nursery.start_soon(branch.run, section, cursor, on_end, name=branch.__name__)
+        finally:
+            for branch in branches:  # The merge brings back the results of those that are kept.
+                branch.discard(ctx)
+        kept = finishers[:1] if is_race else branches
+        for branch in kept:
+            ctx._merge(branch.scope)
+        return [branch.result for branch in kept]
 
 
 class Parallel(_Concurrent):
     """A step that runs several steps at the same time, and returns the list of their results.
 
-    Each branch has a child scope. On success these are merged back in argument order. A failure
-    cancels the other branches, and is raised in an `ExceptionGroup`::
+    Each branch has a child scope, so branches do not see each other's writes. On success the
+    scopes are merged back in argument order. A failure cancels the other branches, makes every
+    branch's `store_as` variables missing, and is raised in an `ExceptionGroup`::
 
         chain.add(Parallel(heat_bath, home_stage))
 
@@ -83,14 +85,15 @@ class Parallel(_Concurrent):
     """
 
     async def __call__(self, ctx: Context) -> list[object]:
-        return [branch.merge_into(ctx) for branch in await self._run(ctx, is_race=False)]
+        return await self._run(ctx, is_race=False)
 
 
 class Race(_Concurrent):
     """A step that runs several steps until one succeeds, and returns that one's result.
 
-    Each branch has a child scope, and only the winner's is merged back. The others are cancelled.
-    A failure before that cancels them all, and is raised in an `ExceptionGroup`::
+    Each branch has a child scope, and only the winner's is merged back. The losers are cancelled,
+    and their `store_as` variables become missing. If a branch fails before any has won, all are
+    cancelled, and the error is raised in an `ExceptionGroup`::
 
         chain.add(Race(reach_temperature, operator_confirms))
 
@@ -108,5 +111,5 @@ class Race(_Concurrent):
         super().__init__(*steps)
 
     async def __call__(self, ctx: Context) -> object:
-        [winner] = await self._run(ctx, is_race=True)
-        return winner.merge_into(ctx)
+        [result] = await self._run(ctx, is_race=True)
+        return result

@@ -8,17 +8,24 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+# The value of a `store_as` variable whose step did not succeed. It counts as missing, and also
+# hides that name in the outer scopes. Otherwise an older measurement would pass for the new one.
+NO_RESULT = object()
 _pairs_met: ContextVar[dict[object, object] | None] = ContextVar("pairs_met", default=None)
 
 
 class Context(MutableMapping[str, Any]):
     """The variables of a chain: a mutable mapping that every step is given.
 
-    Each is one scope. A read looks in this scope and then in those around it. A write stays in
-    this one, and shadows theirs::
+    A context is one scope. A read looks in this scope and then in the outer ones. A write stays
+    in this scope, and shadows the outer value::
 
         def convert(ctx):
             ctx["kelvin"] = ctx.require("celsius", float) + 273.15
+
+    If a step is skipped, fails or is cancelled, its `store_as` variable becomes missing, even if
+    an earlier pass or an outer scope gave it a value. A step that is never reached leaves its
+    variable as it was.
 
     Args:
         mapping: The first variables, which are copied.
@@ -30,12 +37,13 @@ class Context(MutableMapping[str, Any]):
         TypeError: `mapping` is not a mapping.
     """
 
-    __slots__ = ("_interrupt", "_values", "parent")
+    __slots__ = ("_interrupt", "_stored", "_values", "parent")
 
     def __init__(self, mapping: Mapping[str, Any] | None = None) -> None:
         if mapping is not None and not isinstance(mapping, Mapping):
             raise TypeError(f"a context must be a mapping, such as a dict, not {mapping!r}")
         self._values: dict[str, Any] = {} if mapping is None else dict(mapping)
+        self._stored: set[str] = set()  # The names that `store_as` has written in this scope.
         self._interrupt: Callable[[], None] | None = None
         self.parent: Context | None = None
 
@@ -43,7 +51,12 @@ class Context(MutableMapping[str, Any]):
         scope: Context | None = self
         while scope is not None:
             if key in scope._values:
-                return scope._values[key]
+                if (value := scope._values[key]) is NO_RESULT:
+                    raise KeyError(
+                        f"{key!r} has no value, because the step that stores it did not succeed: "
+                        "use ctx.get() if that is expected"
+                    )
+                return value
             scope = scope.parent
         raise KeyError(key)
 
@@ -51,7 +64,9 @@ class Context(MutableMapping[str, Any]):
         self._values[key] = value
 
     def __delitem__(self, key: str) -> None:
-        if key not in self._values and key in self:
+        if key not in self:
+            raise KeyError(key)
+        if key not in self._values:
             raise KeyError(f"{key!r} belongs to an outer scope: it can be shadowed, not deleted")
         del self._values[key]
 
@@ -61,7 +76,7 @@ class Context(MutableMapping[str, Any]):
     def __len__(self) -> int:
         return len(self._visible())
 
-    # A stored child scope sees itself through its parent, so these two must expect a cycle.
+    # A child scope that is stored in its parent sees itself, so `==` and `repr` meet cycles.
 
     def __eq__(self, other: object) -> bool:
         met, pair = _pairs_met.get() or {}, (id(self), id(other))
@@ -82,7 +97,7 @@ class Context(MutableMapping[str, Any]):
         return f"Context({self._visible()!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets a snapshot."""
+        """Pickle a flat snapshot of the variables, without the parents or the run."""
         return Context, (), None, None, iter(self._visible().items())
 
     def clear(self) -> None:
@@ -110,7 +125,10 @@ class Context(MutableMapping[str, Any]):
             TypeError: Its value is of another type.
         """
         if key not in self:
-            raise KeyError(f"{key!r} is not in the context: pass it to run(), or use store_as")
+            raise KeyError(
+                f"{key!r} is not in the context: pass it to run(), "
+                "or use store_as on a step that succeeds before this one"
+            )
         if not isinstance(value := self[key], type):
             raise TypeError(f"context[{key!r}] must be {type!r}, not {value.__class__!r}")
         return value
@@ -130,6 +148,21 @@ class Context(MutableMapping[str, Any]):
         child.parent, child._interrupt = self, self._interrupt
         return child
 
+    def _store(self, key: str | None, result: object) -> None:
+        """Keep a step's result, or `NO_RESULT`, if the step has a `store_as`."""
+        if key is not None:
+            self._values[key] = result
+            self._stored.add(key)
+
+    def _merge(self, child: Context) -> None:
+        self._values.update(child._values)
+        self._stored.update(child._stored)
+
+    def _discard(self, child: Context) -> None:
+        """The results in a branch's scope are lost, and older ones must not stand in for them."""
+        for key in child._stored:
+            self._store(key, NO_RESULT)
+
     def _snapshot(self) -> Context:
         snapshot = Context(self._visible())
         snapshot._interrupt = self._interrupt
@@ -142,7 +175,7 @@ class Context(MutableMapping[str, Any]):
         visible: dict[str, Any] = {}
         for scope in reversed(scopes):
             visible.update(scope._values)
-        return visible
+        return {key: value for key, value in visible.items() if value is not NO_RESULT}
 
 
 current_scope: ContextVar[Context] = ContextVar("current_scope")

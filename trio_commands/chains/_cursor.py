@@ -122,6 +122,10 @@ class Cursor:
     def is_paused(self) -> bool:
         return self.steering is not None and self.steering.is_paused and self.cleanup is None
 
+    @property
+    def is_skipping(self) -> bool:
+        return self.skip_cancel_scope is not None and self.skip_cancel_scope.cancel_called
+
     def check_after_step(self) -> None:
         """Check for a pause as soon as the current step returns."""
         self.run.steps_until_check = 0

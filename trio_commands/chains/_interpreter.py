@@ -22,11 +22,11 @@ from trio_commands._common.events import (
 )
 from trio_commands._common.interruptions import raise_if_interrupted
 from trio_commands._common.nurseries import BareNursery
-from trio_commands.chains._context import Context
+from trio_commands.chains._context import NO_RESULT, Context
 from trio_commands.chains._cursor import STEPS_BETWEEN_CHECKS, Cursor, current_cursor
 from trio_commands.chains._failures import handling
 from trio_commands.chains._manual import Manual
-from trio_commands.chains._steering import SKIPPED, skippable
+from trio_commands.chains._steering import skippable
 from trio_commands.chains._structure import Entry, Section, innermost
 
 # One item for each pass: None to go ahead, or something to await that says whether to.
@@ -75,12 +75,13 @@ async def run_section(
                             result = await (
                                 result if steering is None else _steered(result, cursor)
                             )
-                    except Exception as error:
-                        if not await _is_swallowed(error, cursor):
+                    except BaseException as error:
+                        ctx._store(entry.store_as, NO_RESULT)
+                        if not (isinstance(error, Exception) and await _swallows(cursor, error)):
                             raise
                     else:
-                        if entry.store_as is not None and result is not SKIPPED:
-                            ctx._values[entry.store_as] = result
+                        if entry.store_as is not None:
+                            ctx._store(entry.store_as, result)
                     run.steps_until_check -= 1
                     if run.steps_until_check <= 0 or task.custom_sleep_data is not cursor:
                         is_paused = await _check(cursor)
@@ -139,7 +140,8 @@ def _steered(step: Awaitable[object], cursor: Cursor) -> Awaitable[object]:
     return step if cursor.cleanup or cursor.entry.is_block else skippable(cursor, step)
 
 
-async def _is_swallowed(error: Exception, cursor: Cursor) -> bool:
+async def _swallows(cursor: Cursor, error: Exception) -> bool:
+    """Call the section's handlers. True if a manual handler has swallowed the error."""
     raise_if_interrupted(error)
     cursor.note_path(error)
     for handler in cursor.section.handlers:
@@ -158,7 +160,7 @@ def do_nothing(ctx: Context) -> None:
 def _observed(observers: tuple[Observer, ...], entry: Entry) -> Entry:
     if entry.step is do_nothing:
         return entry
-    return entry.run_by(_Reported(observers, entry), entry.store_as)
+    return entry.run_by(_Reported(observers, entry))
 
 
 class _Reported:

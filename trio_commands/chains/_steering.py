@@ -9,8 +9,7 @@ import trio
 
 from trio_commands._common.trio_thread import TrioThread
 from trio_commands._common.wakeup import Broadcast
-
-SKIPPED = object()
+from trio_commands.chains._context import NO_RESULT
 
 
 class Steerable(Protocol):
@@ -75,12 +74,12 @@ class Steering:
 
 
 async def skippable(cursor: Steerable, step: Awaitable[object]) -> object:
-    """Await a step so that `skip` can cancel it. Returns its result, or `SKIPPED`."""
+    """Await a step so that `skip` can cancel it. Returns its result, or `NO_RESULT`."""
     try:
         with trio.CancelScope() as cursor.skip_cancel_scope:
             result = await step
             if not cursor.skip_cancel_scope.cancel_called:
                 return result
-        return SKIPPED
+        return NO_RESULT
     finally:
         cursor.skip_cancel_scope = None

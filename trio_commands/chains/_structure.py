@@ -42,9 +42,9 @@ class Entry:
     def is_block(self) -> bool:
         return isinstance(innermost(self.original), Block)
 
-    def run_by(self, stand_in: Step, store_as: str | None) -> Entry:
-        """A copy with the same name and number, which calls `stand_in` in place of the step."""
-        entry = Entry(self.original, store_as, self.number, self.given_name)
+    def run_by(self, stand_in: Step) -> Entry:
+        """A copy of this entry that calls `stand_in` in place of the step."""
+        entry = Entry(self.original, self.store_as, self.number, self.given_name)
         entry.step = stand_in
         return entry
 

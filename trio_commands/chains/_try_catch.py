@@ -117,8 +117,7 @@ class TryCatch(Block):
             _, catch = min(matches, key=lambda match: match[0])
             with handling(error):
                 await cursor.run.check()
-                if catch.store_as is not None:
-                    ctx[catch.store_as] = error
+                ctx._store(catch.store_as, error)
                 await run_child(cursor, catch.section, ctx)
 
     async def _clean_up(self, cursor: Cursor, ctx: Context, *, is_stopping: bool) -> None:
