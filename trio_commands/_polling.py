@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from math import ceil, inf
@@ -18,7 +19,7 @@ from trio_commands._common.calling import call_user
 from trio_commands._common.errors import reraise
 from trio_commands._common.interruptions import raise_if_interrupted
 from trio_commands._common.nurseries import BareNursery
-from trio_commands._common.quantities import check_duration
+from trio_commands._common.quantities import check_duration, check_name
 from trio_commands._common.trio_thread import current_trio_thread
 from trio_commands._common.wakeup import Broadcast, Wakeup
 from trio_commands._processor.rules.gate import running_recovery
@@ -33,13 +34,16 @@ class Reading(Generic[T]):
     """The result of one call of a poll. Get one from `Poll.latest`, or by iterating the poll.
 
     Attributes:
-        time: When the call began, on Trio's clock.
+        time: When the call began, on Trio's clock. Use it for ages and intervals.
+        timestamp: The same moment as `time.time()` gives it. Use it for a log or a plot.
     """
 
-    __slots__ = ("_error", "_traceback", "_value", "time")
+    __slots__ = ("_error", "_traceback", "_value", "time", "timestamp")
 
-    def __init__(self, time: float, value: T, error: Exception | None = None) -> None:
-        self.time = time
+    def __init__(
+        self, time: float, timestamp: float, value: T, error: Exception | None = None
+    ) -> None:
+        self.time, self.timestamp = time, timestamp
         self._value, self._error = value, error
         self._traceback = None if error is None else error.__traceback__
 
@@ -67,40 +71,44 @@ class Reading(Generic[T]):
 class Poll(Generic[T]):
     """A function that is being called at a fixed rate. Get one from `open_poll`.
 
-    `async for reading in poll` yields each new `Reading`, until the block ends. A consumer that is
-    slow gets the newest.
+    `async for reading in poll` yields each new `Reading`, until the block ends. A slow consumer
+    gets the newest reading, and misses those between.
 
     Attributes:
-        latest: The last `Reading`, or None. It may be a failure, so that an old value never passes
-            for a new one.
+        latest: The last `Reading`, or None. A failure replaces the last good reading, so that an
+            old value is never taken for a new one.
     """
 
     def __init__(
-        self, fn: Callable[..., Awaitable[T]], args: tuple[object, ...], every: float
+        self, fn: Callable[..., Awaitable[T]], args: tuple[object, ...], every: float, name: str
     ) -> None:
         self.latest: Reading[T] | None = None
-        self._fn, self._args, self._every = fn, args, every
+        self._fn, self._args, self._every, self._name = fn, args, every, name
         self._trio_thread = current_trio_thread()
-        self._began_at = -inf  # The last call, which may be in flight.
+        self._began_at = -inf  # When the last call began. It may still be running.
         self._begun = self._ended = 0  # Counts of calls.
-        self._is_polling = True  # A cancellation ends that before the block's cleanup has run.
+        # A cancellation stops the polling at once, but the block's cleanup may still `read`.
+        self._is_polling = True
         self._is_wanted = self._is_closed = False
         self._poller = Wakeup()
         self._changed = Broadcast()
 
     def __repr__(self) -> str:
         doing = "closed" if self._is_closed else f"every {self._every:g} s"
-        return f"<Poll {name_of(self._fn)!r}: {doing}, latest {self.latest}>"
+        return f"<Poll {self._name!r}: {doing}, latest {self.latest}>"
 
     def __aiter__(self) -> AsyncIterator[Reading[T]]:
         return _Readings(self)
 
     async def read(self, *, max_age: float | None = None) -> T:
-        """The value of a call that is recent enough: the latest, the one in flight, or a new one.
+        """Return the value of a recent enough call: the latest, the running one, or a new one.
 
-        Any number of askers share a call, and cancelling one leaves it alone. Inside a command,
-        where waiting would deadlock, or in the cleanup of a cancelled block, it calls the function
-        in this task instead. That call may overlap the poll's own, and is no reading.
+        Tasks that read at the same time share one call. Cancelling a reader does not cancel it.
+
+        Inside a command or a recovery, the poll's call may be queued behind the reader, so waiting
+        would deadlock. There, and in the cleanup of a cancelled block, a read that finds no recent
+        value calls the function in the reader's task. That call may overlap the poll's own, and
+        does not become a `Reading`.
 
         Args:
             max_age: How long before now the call may have begun. By default, `every`.
@@ -112,7 +120,8 @@ class Poll(Generic[T]):
         self._trio_thread.require("poll.read", "poll.latest")
         age = self._every if max_age is None else check_duration("max_age", max_age)
         oldest = trio.current_time() - age
-        first = 0 if age else self._begun + 1  # A virtual clock may not have moved since the last.
+        # `max_age=0` needs a new call, even if a virtual clock has not moved since the last call.
+        first = 0 if age else self._begun + 1
         await trio.lowlevel.checkpoint()
         while not self._is_closed:
             if self.latest is not None and self.latest.time >= oldest and self._ended >= first:
@@ -137,7 +146,8 @@ class Poll(Generic[T]):
         start, ticks = trio.current_time(), 0
         while True:
             await self._call()
-            # The next tick is one that is neither before the call's end nor at its beginning.
+            # Skip the ticks that passed during the call. If the call took no time, also skip the
+            # tick at which it began, or that tick would get a second call.
             ticks = max(ticks, ceil((trio.current_time() - start) / self._every), 1)
             ticks += start + ticks * self._every <= self._began_at
             with trio.move_on_at(start + ticks * self._every):
@@ -146,13 +156,14 @@ class Poll(Generic[T]):
     async def _call(self) -> None:
         self._began_at, self._is_wanted = trio.current_time(), False
         self._begun += 1
+        began = self._began_at, time.time()
         try:
-            self.latest = Reading(self._began_at, await call_user(self._fn, *self._args))
+            self.latest = Reading(*began, await call_user(self._fn, *self._args))
         except Exception as error:
             raise_if_interrupted(error)
             if self.latest is None or self.latest._error is None:
-                logger.warning("poll %r has begun to fail", name_of(self._fn), exc_info=error)
-            self.latest = Reading(self._began_at, None, error)  # type: ignore[arg-type]
+                logger.warning("poll %r has begun to fail", self._name, exc_info=error)
+            self.latest = Reading(*began, None, error)  # type: ignore[arg-type]
         self._ended += 1
         self._changed.wake()
 
@@ -177,12 +188,13 @@ def _is_in_recovery() -> bool:
 
 
 def open_poll(
-    fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, every: float
+    fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, every: float, name: str | None = None
 ) -> AbstractAsyncContextManager[Poll[T], None]:
     """`async with` this for a `Poll`, which calls a function at once and then at a fixed rate.
 
     Calls never overlap, drift or pile up: a tick that passes during a call is skipped. A failure
-    is a reading like any other, and polling goes on. The first failure of a series is logged::
+    is a reading like any other, and polling goes on. Only the first failure of a series is logged.
+    Leaving the block cancels the running call::
 
         async with open_poll(read_temperature, bath, every=0.5) as temperature:
             celsius = await temperature.read()
@@ -192,24 +204,27 @@ def open_poll(
             `read_only=True`.
         args: For the function.
         every: Seconds between ticks. With `math.inf`, later calls are made only for `Poll.read`.
+        name: What the log and `repr` call the poll. By default, the function's name.
 
     Raises:
+        TypeError: `fn` is not callable, or `name` is not a string.
         ValueError: `every` is not above 0.
     """
     check_callable("fn", fn)
+    check_name("name", name)
     if not check_duration("every", every):
         raise ValueError("every must be above 0 seconds")
-    return _open(fn, args, every)
+    return _open(fn, args, every, name or name_of(fn))
 
 
 @protected_block
 async def _open(
-    fn: Callable[..., Awaitable[T]], args: tuple[object, ...], every: float
+    fn: Callable[..., Awaitable[T]], args: tuple[object, ...], every: float, name: str
 ) -> AsyncIterator[Poll[T]]:
     await trio.lowlevel.checkpoint()
-    poll = Poll(fn, args, every)
+    poll = Poll(fn, args, every, name)
     async with BareNursery() as nursery:
-        nursery.start_soon(poll._run, name=f"poll {name_of(fn)}")
+        nursery.start_soon(poll._run, name=f"poll {name}")
         try:
             yield poll
         finally:

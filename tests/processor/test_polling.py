@@ -4,7 +4,7 @@ import outcome
 import pytest
 import trio
 
-from tests.helpers import logged_errors
+from tests.helpers import fail, logged_errors, stubborn
 from trio_commands import open_poll, open_processor
 
 
@@ -170,3 +170,23 @@ async def test_the_cleanup_of_a_cancelled_block_can_still_read(log):
                     log(await poll.read(max_age=0.1))
                     log([reading async for reading in poll])
     assert log[-2:] == [(2.5, 2.5), ([], 2.5)]
+
+
+async def test_a_name_tells_polls_of_one_function_apart(caplog):
+    async with open_poll(fail, OSError(), every=1, name="oven") as oven:
+        async with open_poll(fail, OSError(), 0.25, every=1):
+            await trio.sleep(0.5)
+    assert caplog.messages == ["poll 'oven' has begun to fail", "poll 'fail' has begun to fail"]
+    assert repr(oven).startswith("<Poll 'oven': closed")
+    with pytest.raises(TypeError, match="name must be a str"):
+        open_poll(fail, every=1, name=1)
+
+
+@pytest.mark.parametrize("result", ["value", OSError()])
+async def test_a_reading_has_the_time_of_day_at_which_its_call_began(monkeypatch, caplog, result):
+    async with open_poll(stubborn, 0.5, result, every=2) as poll:
+        await trio.sleep(1)
+        with monkeypatch.context() as patch:
+            patch.setattr("time.time", lambda: 1e9 + trio.current_time())
+            await trio.sleep(2)
+    assert (poll.latest.time, poll.latest.timestamp) == (2, 1e9 + 2)
