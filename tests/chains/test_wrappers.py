@@ -13,6 +13,7 @@ from trio_commands import CommandCancelled, CommandTimeoutError, open_queue
 from trio_commands.chains import (
     CommandExecutor,
     Parallel,
+    TryCatch,
     background,
     conditional,
     current_context,
@@ -217,3 +218,22 @@ async def test_a_wiretap_in_a_thread_uses_its_limiter_and_is_waited_for():
     tap = in_thread(lambda ctx: seen.append((ctx["n"], limiter.borrowed_tokens)), limiter=limiter)
     await CommandExecutor(wiretap(tap), lambda ctx: ctx.set("n", 2)).run({"n": 1})
     assert seen == [(1, 1)]
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("kind", ["plain", "manual"])
+async def test_a_finally_block_does_not_wait_for_an_abandoned_thread(kind):
+    def prompt(ctx, chain=None):
+        trio.from_thread.run_sync(scope.cancel)
+        enter.wait(60)
+        seen.append("answered")
+
+    enter, seen = threading.Event(), []
+    step = in_thread(manual(prompt) if kind == "manual" else prompt, abandon_on_cancel=True)
+    block = TryCatch().add(step).do_finally().add(lambda _: seen.append("off"))
+    with trio.CancelScope() as scope:
+        await CommandExecutor(block).run()
+    assert seen == ["off"]
+    enter.set()
+    with pytest.raises(TypeError, match="abandon_on_cancel must be True or False"):
+        in_thread(prompt, abandon_on_cancel="yes")

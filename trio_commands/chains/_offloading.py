@@ -19,6 +19,7 @@ from trio_commands import Command, CommandCancelled
 from trio_commands._common.callables import check_callable, is_async, name_of
 from trio_commands._common.calling import call_user
 from trio_commands._common.errors import reraise
+from trio_commands._common.quantities import check_flag
 from trio_commands._common.trio_thread import TrioThread, current_trio_thread, lent_to
 from trio_commands._common.wakeup import Wakeup
 from trio_commands.chains._context import Context, current_scope
@@ -32,19 +33,30 @@ Pending = Future[Any] | Command[Any]
 _waiting: WeakKeyDictionary[Future[Any], dict[Wakeup, TrioThread]] = WeakKeyDictionary()
 
 
-def in_thread(step: Step, *, limiter: trio.CapacityLimiter | None = None) -> Step:
+def in_thread(
+    step: Step, *, abandon_on_cancel: bool = False, limiter: trio.CapacityLimiter | None = None
+) -> Step:
     """Make a step that runs a blocking one on one of Trio's worker threads.
 
-    A thread cannot be stopped, so once it has started, a cancellation waits for it.
+    A thread cannot be stopped. So by default a cancellation, a skip or Ctrl-C waits for the step,
+    and so do the finally blocks. For a step that may block for long, such as a prompt::
+
+        in_thread(lambda ctx: input("Serial number? "), abandon_on_cancel=True)
 
     Args:
         step: A plain function of the context, or a `manual` one.
+        abandon_on_cancel: Do not wait, as in `trio.to_thread.run_sync`. The thread goes on, and
+            its result or error is dropped. It can still write to the context, or to a device.
+            Beware: an abandoned `input` swallows the next line that is typed. If it still waits on
+            a pipe when the program ends, Python aborts during its own shutdown.
         limiter: Bounds how many run at once. By default, Trio's own.
 
     Raises:
         TypeError: The step is async, a block or another wrapper.
     """
-    return _offloaded("in_thread", step, partial(trio.to_thread.run_sync, limiter=limiter))
+    check_flag("abandon_on_cancel", abandon_on_cancel)
+    send = partial(trio.to_thread.run_sync, abandon_on_cancel=abandon_on_cancel, limiter=limiter)
+    return _offloaded("in_thread", step, send)
 
 
 def in_executor(executor: Executor, step: Step) -> Step:
