@@ -17,6 +17,7 @@ from trio_commands.chains import (
     TryCatch,
     WhileLoop,
     background,
+    conditional,
     manual,
     pipeline_builder,
     retry,
@@ -295,3 +296,57 @@ async def test_a_skip_that_lands_as_a_background_step_starts_leaves_it_alone(log
         await filled.wait()
         run.skip()
     assert log == [("alive", 1)]
+
+
+def failing(log, backoff):
+    """Three attempts, of 1 s each."""
+    return retry(lambda _: log("attempt") or fail(OSError(), 1), on=OSError, backoff=backoff)
+
+
+@pytest.mark.parametrize(
+    ("backoff", "pause_at", "held_at", "starts"),
+    [(0, 0.5, 1, [0, 10, 11]), (4, 0.5, 1, [0, 10, 19]), (20, 2, 2, [0, 21, 62])],
+)
+async def test_a_pause_holds_a_retry_between_attempts(log, backoff, pause_at, held_at, starts):
+    with pytest.raises(OSError):
+        async with CommandExecutor(failing(log, backoff)).open_run() as run:
+            await trio.sleep(pause_at)
+            run.pause()
+            await run.wait_paused()
+            assert (trio.current_time(), len(run.position)) == (held_at, 1)
+            await trio.sleep_until(10)
+            run.resume()
+    assert [time for _, time in log] == starts
+
+
+async def test_a_retry_in_a_finally_block_is_not_held_and_is_waited_for(log):
+    block = TryCatch().do_finally().add(failing(log, 1)).on_failure(manual(lambda _, c: c.next()))
+    async with CommandExecutor(block, len).open_run() as run:
+        await trio.sleep(0.5)
+        run.pause()
+        await run.wait_paused()
+        assert ([time for _, time in log], trio.current_time()) == ([0, 2, 5], 6)
+        run.resume()
+
+
+@pytest.mark.parametrize("how", ["skip", "interrupt"])
+async def test_a_held_retry_can_be_ended_and_is_not_queued_again(log, caplog, how):
+    queue = CommandExecutor(failing(log, 0), consume=True)
+    async with queue.open_continuous() as run:
+        await trio.sleep(0.5)
+        run.pause()
+        await trio.sleep(5)
+        getattr(run, how)()
+    await queue.run()
+    assert (log, [type(error) for error in logged_errors(caplog)]) == ([("attempt", 0)], [OSError])
+
+
+async def test_a_pause_during_the_predicate_holds_a_conditional_step(log):
+    chain = CommandExecutor(conditional(lambda _: stubborn(1, True), step(log, "a")))
+    async with chain.open_run() as run:
+        await trio.sleep(0.5)
+        run.pause()
+        await run.wait_paused()
+        await trio.sleep(4)
+        run.resume()
+    assert log == [("a", 5)]

@@ -9,8 +9,8 @@ from opentelemetry.trace import StatusCode
 
 from tests.helpers import fail, noop
 from tests.tracing.helpers import Wire
-from trio_commands import open_processor, open_queue, reserve
-from trio_commands.chains import CommandExecutor, logged
+from trio_commands import CommandTimeoutError, open_processor, open_queue, reserve
+from trio_commands.chains import CommandExecutor, logged, retry, with_timeout
 from trio_commands.tracing import observe, trace_with_opentelemetry
 
 
@@ -214,3 +214,20 @@ async def test_traffic_shows_as_sizes_and_never_as_bytes():
 def test_only_a_processor_can_be_traced():
     with pytest.raises(TypeError, match=r"device\.processor, not 'bath'"):
         trace_with_opentelemetry("bath")
+
+
+async def test_a_step_has_one_span_whether_it_is_retried_paused_or_skipped():
+    provider, soak = Provider(), logged("soak", lambda _: trio.sleep(9))
+    hang = retry(with_timeout(1, logged("hang", soak)), on=CommandTimeoutError)
+    async with open_queue() as processor:
+        trace_with_opentelemetry(processor, tracer_provider=provider)
+        with pytest.raises(CommandTimeoutError):
+            async with CommandExecutor(soak, hang).open_run() as run:
+                await trio.sleep(1)
+                run.pause()
+                run.skip()
+                await run.wait_paused()
+                run.resume()
+    assert provider.parents() == [("hang", None), ("soak", None)]
+    assert provider.spans()["soak"].attributes["trio_commands.result"] == "skipped"
+    assert provider.spans()["hang"].attributes["error.type"] == "trio_commands.CommandTimeoutError"

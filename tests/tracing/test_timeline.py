@@ -10,10 +10,10 @@ import pytest
 import trio
 
 from tests.helpers import fail, noop
-from tests.tracing.helpers import page_data
+from tests.tracing.helpers import bars, page_data, trace_events
 from trio_commands import CommandTimeoutError, open_processor, open_queue
-from trio_commands.chains import CommandExecutor, Parallel, Race, logged, wiretap
-from trio_commands.tracing import Timeline
+from trio_commands.chains import CommandExecutor, ForEach, Parallel, Race, logged, retry, wiretap
+from trio_commands.tracing import Timeline, observe
 
 AWKWARD = '"it\'s" [a] </script><!-- &amp; __LANES__\n温度 \x1b[2J'
 
@@ -123,3 +123,91 @@ async def test_a_chain_that_relaunches_itself_can_be_shown():
             )
             await chain.run()
     assert max(map(len, str(timeline).splitlines())) < 200
+
+
+def flaky(failures):
+    """A step that takes 1 s, and fails on the calls for which `failures` has a 1."""
+    failures = iter(failures)
+    return logged("measure", lambda _: fail(OSError(), 1) if next(failures) else trio.sleep(1))
+
+
+async def steer_a_loop():
+    measure = retry(flaky([0, 1, 1, 0]), on=OSError, backoff=0)
+    loop = ForEach("rail", "ab").add(sleeps("settle", 1)).add(measure)
+    async with CommandExecutor(loop, sleeps("soak", 9)).open_run() as run:
+        for time, act in [(0.5, run.pause), (2, run.resume), (4.5, run.pause), (7, run.resume)]:
+            await trio.sleep_until(time)
+            act()
+        await trio.sleep_until(10)
+        run.skip()
+
+
+async def test_passes_attempts_pauses_and_skips_show_in_every_output():
+    with Timeline().record() as timeline:
+        await steer_a_loop()
+    assert str(timeline).splitlines() == [
+        "start  waited   took  result    lane    name",
+        "0.000          9.000  finished  chains  for rail",
+        "0.000          1.000  finished  chains    settle [pass 1]",
+        "1.000          1.000            chains    (paused)",
+        "2.000          1.000  finished  chains    measure [pass 1]",
+        "2.000          1.000  finished  chains      attempt 1",
+        "3.000          1.000  finished  chains    settle [pass 2]",
+        "4.000          5.000  finished  chains    measure [pass 2]",
+        "4.000          1.000  aborted   chains      attempt 1",
+        "5.000          2.000            chains      (paused)",
+        "7.000          1.000  aborted   chains      attempt 2",
+        "8.000          1.000  finished  chains      attempt 3",
+        "9.000          1.000  skipped   chains  soak",
+    ]
+    top, steps, _ = page_data(timeline.to_html())[0]["running"]
+    assert top["bars"][1] == [9, 10, "step", "skipped", "soak", {}]
+    assert [bar[5].get("pass") for bar in steps["bars"]] == [1, None, 1, 2, 2]
+    assert bars(timeline, "running")[2][2:4] == [("paused", 5, 7), ("attempt 2", 7, 8)]
+    args = {event["name"]: event["args"] for event in trace_events(timeline, "X")}
+    assert args["measure"] == {"result": "finished", "pass": 2}
+    assert (args["soak"], args["attempt 2"]) == ({"result": "skipped"}, {"result": "aborted"})
+
+
+async def test_an_observer_hears_only_steps_under_their_own_names():
+    events = []
+    with observe(events.append), Timeline().record():
+        await steer_a_loop()
+    assert Counter(e.name for e in events) == {"for rail": 2, "settle": 4, "measure": 4, "soak": 2}
+
+
+async def test_steps_show_inside_their_attempt_and_a_skip_marks_only_what_it_ended():
+    inner = CommandExecutor(flaky([1, 0]), retry(sleeps("soak", 9), on=OSError), name="inner")
+    with Timeline().record() as timeline:
+        async with CommandExecutor(retry(inner, on=OSError, backoff=1)).open_run() as run:
+            await trio.sleep(4)
+            run.skip()
+    assert str(timeline).splitlines()[1:] == [
+        "0.000          4.000  finished  chains  inner",
+        "0.000          1.000  aborted   chains    attempt 1",
+        "0.000          1.000  aborted   chains      measure",
+        "2.000          2.000  finished  chains    attempt 2",
+        "2.000          1.000  finished  chains      measure",
+        "3.000          1.000  skipped   chains      soak",
+        "3.000          1.000  skipped   chains        attempt 1",
+    ]
+
+
+async def test_the_chrome_trace_keeps_waits_with_their_processor_and_names_them_as_waits():
+    async with open_queue() as processor:
+        with Timeline().record(processor) as timeline:
+            processor.enqueue_nowait(trio.sleep, 1, name="heat", delay_before_next=1)
+            await processor.run(noop, name="measure")
+            processor.halt("door")
+    begins, ends = trace_events(timeline, "b"), trace_events(timeline, "e")
+    assert [(event["name"], event["ts"] / 1e6) for event in begins] == [
+        ("waiting", 0),
+        ("waiting: measure", 0),
+        ("settling", 1),
+        ("settling: heat", 1),
+        ("halted", 2),
+        ("halted: door", 2),
+    ]
+    assert not any("id" in event for event in begins + ends)
+    begun, ended = (Counter(e["id2"]["local"] for e in events) for events in (begins, ends))
+    assert begun == ended and list(begun.values()) == [2, 2, 2]

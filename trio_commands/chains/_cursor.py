@@ -80,7 +80,7 @@ class Cursor:
         "depth",
         "entry",
         "handled",
-        "is_held",
+        "is_between_steps",
         "is_step_unstarted",
         "nursery",
         "parent",
@@ -114,8 +114,10 @@ class Cursor:
         self.handled = sys.exception()  # In a catch or finally block, the error that led here.
         self.cleanup: Cleanup | None = parent and parent.cleanup  # type: ignore[assignment]
         self.steering: Steering | None = run.steering if parent is None else parent.steering
-        self.is_held = False  # By a pause.
-        self.is_step_unstarted = False  # Like `is_held`, but stays set if the run is stopped then.
+        self.is_between_steps = False  # Held by a pause, or in the backoff of a `retry`.
+        # A pause holds the cursor before `entry`. This stays set if the run is stopped meanwhile,
+        # so that a consuming executor can take the step back.
+        self.is_step_unstarted = False
         self.skip_cancel_scope: trio.CancelScope | None = None
 
     @property

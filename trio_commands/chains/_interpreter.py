@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from types import CoroutineType
 
@@ -11,21 +12,20 @@ from trio.lowlevel import disable_ki_protection
 
 from trio_commands._common.callables import is_awaitable
 from trio_commands._common.calling import call_user
-from trio_commands._common.events import (
-    Event,
-    EventKind,
-    Observer,
-    call_observer,
-    chain_observers,
-    enclosing_id,
-    new_id,
-)
+from trio_commands._common.events import chain_observers
 from trio_commands._common.interruptions import raise_if_interrupted
 from trio_commands._common.nurseries import BareNursery
 from trio_commands.chains._context import NO_RESULT, Context
-from trio_commands.chains._cursor import STEPS_BETWEEN_CHECKS, Cursor, current_cursor
+from trio_commands.chains._cursor import (
+    STEPS_BETWEEN_CHECKS,
+    Cursor,
+    calling_cursor,
+    check_for_stop,
+    current_cursor,
+)
 from trio_commands.chains._failures import handling
 from trio_commands.chains._manual import Manual
+from trio_commands.chains._reporting import Report, reported
 from trio_commands.chains._steering import skippable
 from trio_commands.chains._structure import Entry, Section, innermost
 
@@ -41,7 +41,9 @@ async def run_section(
 
     This is the hot loop, in one piece because a call for each step would double its cost.
 
-    It checks for a cancellation or a pause every 16 steps, and after any step that really waited.
+    It checks for a cancellation or a pause after any step that really waited, and otherwise every
+    `STEPS_BETWEEN_CHECKS` steps.
+
     To detect a wait, `_check` stores the cursor in the task's `custom_sleep_data`, which Trio
     clears whenever it reschedules the task.
     """
@@ -61,10 +63,10 @@ async def run_section(
             cursor.passes += 1
             batch: Iterable[Entry] | None = entries
             while batch is not None:
-                for entry in map(partial(_observed, observers), batch) if observers else batch:
+                for entry in map(partial(_observed, cursor), batch) if observers else batch:
                     cursor.entry = entry
                     if is_paused:
-                        await _hold(cursor)
+                        await _hold_before_step(cursor)
                         is_paused = False
                     try:
                         result = entry.step(ctx)
@@ -127,12 +129,27 @@ async def _has_another_pass(condition: Awaitable[object], cursor: Cursor) -> boo
     return answer
 
 
-async def _hold(cursor: Cursor) -> None:
-    assert cursor.steering is not None
+async def _hold_before_step(cursor: Cursor) -> None:
     cursor.is_step_unstarted = True
-    await cursor.steering.hold(cursor)
-    await cursor.run.check()
+    await hold_if_paused()
     cursor.is_step_unstarted = False
+
+
+async def hold_if_paused(*, after: float | None = None) -> None:
+    """Wait while the caller's run is paused, and then raise a pending cancellation or interrupt.
+
+    A wrapper that has waited calls this before it starts its step. `after` is a delay to sleep
+    first. No step runs during that delay, so a pause takes hold at once.
+    """
+    cursor = calling_cursor()
+    steering = cursor.steering if cursor and not cursor.cleanup else None
+    with steering.between_steps(cursor) if cursor and steering else nullcontext():
+        if after is not None:
+            await trio.sleep(after)
+        if cursor and steering and steering.is_paused:
+            with Report(cursor, "paused", "paused"):
+                await steering.wait_resumed()
+    await check_for_stop()
 
 
 def _steered(step: Awaitable[object], cursor: Cursor) -> Awaitable[object]:
@@ -157,35 +174,5 @@ def do_nothing(ctx: Context) -> None:
     """Stands in for the body of an empty loop, so that its passes count and it can be cancelled."""
 
 
-def _observed(observers: tuple[Observer, ...], entry: Entry) -> Entry:
-    if entry.step is do_nothing:
-        return entry
-    return entry.run_by(_Reported(observers, entry))
-
-
-class _Reported:
-    """A step that tells observers of its start and its end."""
-
-    def __init__(self, observers: tuple[Observer, ...], entry: Entry) -> None:
-        self.__name__ = entry.name
-        self._observers = observers
-        self._step = entry.step
-        self._id = new_id()
-        self._parent_id = enclosing_id.get()
-
-    async def __call__(self, ctx: Context) -> object:
-        self._emit(EventKind.STEP_STARTED, None)
-        token, ending = enclosing_id.set(self._id), None
-        try:
-            return await call_user(self._step, ctx)
-        except BaseException as error:
-            ending = error
-            raise
-        finally:
-            enclosing_id.reset(token)
-            self._emit(EventKind.STEP_ENDED, ending)
-
-    def _emit(self, kind: EventKind, error: BaseException | None) -> None:
-        event = Event(kind, self._id, self._parent_id, self.__name__, 0, trio.current_time(), error)
-        for observer in self._observers:
-            call_observer(observer, event)
+def _observed(cursor: Cursor, entry: Entry) -> Entry:
+    return entry if entry.step is do_nothing else reported(cursor, entry)

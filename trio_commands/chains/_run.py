@@ -102,10 +102,11 @@ class ChainRun:
 
     @enable_ki_protection
     def pause(self) -> None:
-        """Start no further step, in any branch or nested executor. Those that run end as usual.
+        """Start no further step or attempt of a `retry`, in any branch or nested executor.
 
-        Finally blocks, wiretaps and background steps are never held. Clocks, such as those of
-        `with_timeout` and `TimedLoop`, go on.
+        Running steps end as usual. Finally blocks, wiretaps and background steps are never held,
+        and nor is a chain that a step starts with `open_run` or in another task. The clocks of
+        `with_timeout`, `TimedLoop` and a command's watchdog go on.
         """
         self._steering.pause()
 
@@ -116,9 +117,11 @@ class ChainRun:
 
     @enable_ki_protection
     def skip(self) -> None:
-        """Cancel the innermost running step of each branch. It counts as done, and stores nothing.
+        """Cancel the innermost running step of each branch, and go on to the next step.
 
-        It does nothing to a step in a finally block or held by a pause, or if no step runs.
+        The step counts as done, so it can win a `Race`, but its `store_as` variable becomes
+        missing. A `retry` is skipped with all its attempts, even while it is paused between two.
+        Blocks, the steps of a finally block, and steps that have yet to start are never skipped.
         """
         self._steering.skip()
 
@@ -170,7 +173,7 @@ class ChainRun:
         if not self._steering.is_paused:
             return False
         if branches := self._steering.innermost():
-            return self._queue.is_idle or all(branch.is_held for branch in branches)
+            return self._queue.is_idle or all(each.is_between_steps for each in branches)
         # It has yet to start, is about to end, or has only wiretaps left, which may take long.
         return self._queue.is_closed and bool(self._state.wiretaps.child_tasks)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from typing import Protocol
 
 import trio
@@ -13,9 +14,9 @@ from trio_commands.chains._context import NO_RESULT
 
 
 class Steerable(Protocol):
-    """The part of a `Cursor` that steering uses. That class imports this module."""
+    """The part of a `Cursor` that steering uses. Importing `Cursor` would make a circle."""
 
-    is_held: bool
+    is_between_steps: bool
     skip_cancel_scope: trio.CancelScope | None
 
     @property
@@ -24,9 +25,11 @@ class Steerable(Protocol):
 
 
 class Steering:
-    """The pause of a `ChainRun`, and the cursors that it applies to.
+    """Whether a `ChainRun` is paused, and the cursors that a pause or a skip applies to.
 
-    Runs that its steps call share it. A plain `executor.run()` has none, and pays nothing for it.
+    If a step calls another executor's `run`, that run shares this object. An `executor.run()`
+    outside a `ChainRun` has no steering, and so pays nothing for it.
+
     `innermost`, `pause`, `resume` and `skip` work from any thread.
     """
 
@@ -63,14 +66,19 @@ class Steering:
         if self.is_paused:
             self.changed.wake()
 
-    async def hold(self, cursor: Steerable) -> None:
-        cursor.is_held = True
+    @contextmanager
+    def between_steps(self, cursor: Steerable) -> Iterator[None]:
+        """In this block the cursor runs no step, so `wait_paused` need not wait for it."""
+        cursor.is_between_steps = True
         self.changed.wake()
         try:
-            while self.is_paused:
-                await self._resumed.wait()
+            yield
         finally:
-            cursor.is_held = False
+            cursor.is_between_steps = False
+
+    async def wait_resumed(self) -> None:
+        while self.is_paused:
+            await self._resumed.wait()
 
 
 async def skippable(cursor: Steerable, step: Awaitable[object]) -> object:

@@ -14,7 +14,7 @@ from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, 
 from trio_commands._common.interruptions import raise_if_interrupted
 from trio_commands._common.quantities import check_count, check_duration
 from trio_commands.chains._context import Context, current_scope
-from trio_commands.chains._cursor import Cursor, check_for_stop, enclosing_cursor
+from trio_commands.chains._cursor import Cursor, calling_cursor, enclosing_cursor
 from trio_commands.chains._failures import (
     ErrorTypes,
     check_error_types,
@@ -22,7 +22,8 @@ from trio_commands.chains._failures import (
     handling,
     logger,
 )
-from trio_commands.chains._interpreter import run_in_nursery, run_section
+from trio_commands.chains._interpreter import hold_if_paused, run_in_nursery, run_section
+from trio_commands.chains._reporting import Report
 from trio_commands.chains._structure import (
     Entry,
     Predicate,
@@ -71,7 +72,7 @@ def conditional(predicate: Predicate, step: Step, otherwise: Step | None = None)
 
     async def run(ctx: Context) -> object:
         chosen = step if await call_user(predicate, ctx) else otherwise
-        await check_for_stop()
+        await hold_if_paused()  # The predicate may have taken long.
         return None if chosen is None else await call_user(chosen, ctx)
 
     steps = [step] if otherwise is None else [step, otherwise]
@@ -116,13 +117,15 @@ def retry(
 ) -> Step:
     """Make a step that runs another again when it fails. The last attempt's error is raised.
 
-    `CommandCancelled` is never retried, since someone asked for it::
+    A pause holds the next attempt. `CommandCancelled` is never retried, since a cancellation is
+    deliberate::
 
         retry(with_timeout(2, read_level), on=CommandTimeoutError, attempts=5)
 
     Args:
         step: Any step or block.
         on: The errors to retry. There is no default: a write that timed out may have happened.
+            An `ExceptionGroup` is retried if every error in it matches.
         attempts: How many in all, with the first.
         backoff: Seconds before the second attempt. It doubles each time.
 
@@ -135,21 +138,25 @@ def retry(
     check_count("attempts", attempts)
     check_duration("backoff", backoff)
 
+    async def attempt(number: int, ctx: Context) -> object:
+        cursor = calling_cursor()
+        with Report(cursor, "attempt", f"attempt {number}") if cursor else nullcontext():
+            return await call_user(step, ctx)
+
     async def run(ctx: Context) -> object:
         delay = backoff
-        for _ in range(attempts - 1):
+        for number in range(1, attempts):
             try:
-                return await call_user(step, ctx)
+                return await attempt(number, ctx)
             except Exception as error:
                 raise_if_interrupted(error)
                 if not _is_worth_retrying(error, types):
                     raise
                 logger.info("retrying step %r after %s", name_of(step), describe(error))
                 with handling(error):
-                    await trio.sleep(delay)
-                    await check_for_stop()
+                    await hold_if_paused(after=delay)
             delay *= 2
-        return await call_user(step, ctx)
+        return await attempt(attempts, ctx)
 
     return Wrapper(f"up to {attempts} attempts", run, step)
 

@@ -8,6 +8,7 @@ from heapq import heappop, heappush
 
 from trio_commands.tracing._spans import WORK, Span, by_lane, show_bytes
 
+TraceEvent = dict[str, object]
 _BAND_ARGS = {"halted": "reason", "state": "state"}
 
 
@@ -20,7 +21,7 @@ def to_chrome_trace(spans: list[Span]) -> str:
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
 
 
-def _lane_events(spans: list[Span], pid: int, origin: float) -> Iterator[dict[str, object]]:
+def _lane_events(spans: list[Span], pid: int, origin: float) -> Iterator[TraceEvent]:
     yield {"ph": "M", "name": "process_name", "pid": pid, "tid": 0, "args": {"name": spans[0].lane}}
     threads = _Threads()
     for number, span in enumerate(spans):
@@ -31,21 +32,34 @@ def _lane_events(spans: list[Span], pid: int, origin: float) -> Iterator[dict[st
             yield event | {"ph": "i", "s": "t", "tid": threads.of(span.host), "ts": start}
         elif span.phase in WORK:
             yield event | {"ph": "X", "tid": threads.place(span), "ts": start, "dur": end - start}
-        else:  # These overlap freely, which async events may.
-            yield event | {"ph": "b", "id": f"{pid}.{number}", "ts": start}
-            yield event | {"ph": "e", "id": f"{pid}.{number}", "ts": end}
+        elif not span.is_empty_wait:
+            yield from _async_events(span, event | {"id2": {"local": hex(number)}}, start, end)
+
+
+def _async_events(span: Span, event: TraceEvent, start: int, end: int) -> Iterator[TraceEvent]:
+    """A wait or a band. These overlap without nesting, which only async events can show.
+
+    The local id keeps them with their process, since Perfetto takes a plain `id` to be global.
+    Perfetto makes a track for each outermost name. So the outer slice is named for the phase
+    alone, and an inner slice says which command waited, or which state it was.
+    """
+    inner = {"name": f"{span.phase}: {span.title}", "args": {}}
+    yield event | {"ph": "b", "ts": start}
+    yield event | inner | {"ph": "b", "ts": start}
+    yield event | inner | {"ph": "e", "ts": end}
+    yield event | {"ph": "e", "ts": end}
 
 
 def _name(span: Span) -> str:
-    """Perfetto gives async events a track for each name, so a band's name is always the same."""
-    return span.phase if span.frame is not None or span.phase in _BAND_ARGS else span.title
+    return span.title if span.phase in WORK else span.phase
 
 
 def _args(span: Span) -> dict[str, object]:
     if span.phase in _BAND_ARGS:
         return {_BAND_ARGS[span.phase]: span.name}
     if span.frame is None:
-        return {"result": span.result} if span.result else {}
+        facts = {"result": span.result, "pass": span.pass_number}
+        return {key: value for key, value in facts.items() if value}
     words = {
         "fate": span.frame.fate,
         "command": span.parent and span.parent.name,
@@ -55,7 +69,7 @@ def _args(span: Span) -> dict[str, object]:
 
 
 class _Threads:
-    """On one thread, spans must nest. One that would not goes to a thread that is free."""
+    """Spans on one thread must nest. A span that would not nest goes to a free thread."""
 
     def __init__(self) -> None:
         self._free_from: list[tuple[float, int]] = []

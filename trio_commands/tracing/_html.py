@@ -24,8 +24,7 @@ def to_html(spans: list[Span]) -> str:
 def _groups(spans: list[Span], origin: float) -> dict[str, list[Row]]:
     groups: dict[str, list[Span]] = {group: [] for group in MOST_ROWS}
     for span in spans:
-        is_no_wait = span.phase == "waiting" and span.start == span.end and not span.result
-        if not is_no_wait:
+        if not span.is_empty_wait:
             groups[_group_of(span)].append(span)
     return {group: _rows(own, MOST_ROWS[group], origin) for group, own in groups.items() if own}
 
@@ -50,11 +49,12 @@ def _rows(spans: list[Span], most_rows: int, origin: float) -> list[Row]:
 
 
 def _cell(span: Span, origin: float, height: int = 1) -> list[object]:
-    """A list, which keeps a long page small. What only some spans have comes last, by name."""
+    """A span as a list, which keeps a long page small. Optional fields come last, in a dict."""
     start, end = round(span.start - origin, 7), round(span.end - origin, 7)
     extras = {
         "waited": span.waited and round(span.waited, 7),
         "traits": span.traits or None,
+        "pass": span.pass_number,
         "parent": span.parent and span.parent.name,
         "height": height if height > 1 else None,
         "size": span.frame and span.frame.size,

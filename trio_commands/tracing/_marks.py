@@ -7,6 +7,7 @@ from collections import deque
 from typing import NamedTuple
 
 from trio_commands._common.events import Admission, Event, EventKind, Traffic
+from trio_commands.chains._reporting import ChainEvent
 
 MOST_BYTES = 64  # Of each write or frame, and only with `wire=True`.
 
@@ -18,7 +19,7 @@ STARTS = {
     EventKind.STEP_STARTED: "step",
 }
 ENDS = {EventKind.RECOVERY_ENDED: "recovery", EventKind.STEP_ENDED: "step"}
-# A band is true of a whole lane, and lasts until the next event of the same band.
+# A band is a condition of a whole lane. It lasts until the next event of the same band.
 BANDS = {
     EventKind.HALTED: "halted",
     EventKind.HALT_CLEARED: "halted",
@@ -47,7 +48,9 @@ class Mark(NamedTuple):
     seconds: float = 0
     traits: tuple[str, ...] = ()
     frame: Frame | None = None
-    opener: Mark | None = None  # An ending keeps its start, which may be dropped long before it is.
+    phase: str | None = None  # Only for a `ChainEvent`, whose kind does not tell the phase.
+    pass_number: int | None = None
+    opener: Mark | None = None  # An ending keeps its start, which leaves the deque long before.
 
 
 class Marks:
@@ -57,7 +60,7 @@ class Marks:
         self._keeps_bytes = keeps_bytes
         self._newest: deque[Mark] = deque(maxlen=most)
         self._open: dict[object, Mark] = {}  # By id, or by lane and band.
-        self._traits: dict[int, tuple[str, ...]] = {}  # Only `PENDING` tells them.
+        self._traits: dict[int, tuple[str, ...]] = {}  # By id, from `PENDING` until the start.
 
     def __len__(self) -> int:
         return len(self._newest)
@@ -70,7 +73,7 @@ class Marks:
         return (lane, "halted") in self._open
 
     def forget_open_work(self) -> None:
-        """For after a gap in the recording, in which its endings may have passed unheard."""
+        """Call this after a gap in the recording, since open work may have ended in the gap."""
         self._open = {key: mark for key, mark in self._open.items() if mark.kind in BANDS}
         self._traits.clear()
 
@@ -85,6 +88,8 @@ class Marks:
         kind, detail = event.kind, event.detail
         name = detail.name if isinstance(detail, enum.Enum) else event.name
         mark = Mark(lane, kind, event.id, event.parent_id, name, event.time, result_of(event))
+        if isinstance(event, ChainEvent):
+            return self._pair(mark._replace(phase=event.phase, pass_number=event.pass_number))
         if isinstance(detail, Traffic):
             head = bytes(detail.data[:MOST_BYTES]) if self._keeps_bytes else None
             return mark._replace(frame=Frame(len(detail.data), detail.fate, head))
@@ -100,7 +105,7 @@ class Marks:
         return self._pair(mark)
 
     def _pair(self, mark: Mark) -> Mark:
-        """Join a mark to the start of what it ends. A band's may both end one and start one."""
+        """Join an ending to its start. The mark of a band may end one band and start the next."""
         key = (mark.lane, BANDS[mark.kind]) if mark.kind in BANDS else mark.id
         opener = self._open.pop(key, None)
         if mark.kind in STARTS or mark.kind in (EventKind.HALTED, EventKind.DEVICE_STATE):
@@ -119,7 +124,9 @@ def traits_of(admission: Admission) -> tuple[str, ...]:
 
 
 def result_of(event: Event) -> str:
-    """For an ending, one of finished, cancelled, aborted and watchdog."""
+    """For an ending, one of finished, cancelled, skipped, aborted and watchdog."""
+    if isinstance(event, ChainEvent) and event.was_skipped:
+        return "skipped"
     if event.kind not in ENDS:
         return event.kind.name.lower()
     if event.detail is None:

@@ -16,6 +16,7 @@ from trio_commands._common.events import (
     chain_observers,
     observe,
 )
+from trio_commands.chains._reporting import ChainEvent, Tracer
 from trio_commands.tracing._marks import result_of
 
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ def trace_with_opentelemetry(
     return stack
 
 
-class _Spans:
+class _Spans(Tracer):
     """An observer. It is called in the contextvars of the work that it hears about.
 
     So the current span is the right parent, and the span that it makes current is the parent of
@@ -90,6 +91,8 @@ class _Spans:
             self._add_traffic(event, event.detail)
         elif event.kind in _MOMENTS:
             self._add_moment(event)
+        elif isinstance(event, ChainEvent) and event.phase != "step":
+            pass  # Attempts and pauses get no span.
         elif event.kind not in _PASSING:
             self._follow(event)
 

@@ -10,8 +10,8 @@ from trio_commands.tracing._marks import BANDS, ENDS, STARTS, Frame, Mark
 
 CHAINS = "chains"  # The lane of steps that run outside any recorded command.
 UNFINISHED = "unfinished"
-WORK = ("running", "recovery", "step")  # The phases that other spans can be nested in.
-DEEPEST = 60
+WORK = ("running", "recovery", "step", "attempt", "paused")  # The phases that nest.
+DEEPEST = 60  # Spans that nest deeper are indented no further.
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +28,7 @@ class Span:
     waited: float | None = None
     traits: tuple[str, ...] = ()
     frame: Frame | None = None
+    pass_number: int | None = None
     depth: int = 0
 
     def __post_init__(self) -> None:
@@ -40,8 +41,13 @@ class Span:
         return f"{self.name} [{', '.join(self.traits)}]" if self.traits else self.name
 
     @property
+    def is_empty_wait(self) -> bool:
+        """True for the wait of a command that started at once, which is not worth drawing."""
+        return self.phase == "waiting" and self.start == self.end and not self.result
+
+    @property
     def host(self) -> Span | None:
-        """The work that it is shown inside. A frame that came too late for its command has none."""
+        """The work that this span is drawn inside. None for a frame after its command's end."""
         parent = self.parent
         if parent is None or parent.phase not in WORK or parent.lane != self.lane:
             return None
@@ -49,7 +55,7 @@ class Span:
 
 
 def to_spans(marks: list[Mark], now: float) -> list[Span]:
-    """In order of starting, so a parent is before its children. What is still open ends `now`."""
+    """In order of starting, so a parent is before its children. Open spans end at `now`."""
     builder = _Builder(now)
     for mark in marks:
         builder.add(mark)
@@ -61,6 +67,9 @@ class _Builder:
         self.spans: list[Span] = []
         self._now = now
         self._latest: dict[object, Span] = {}  # By id, or by lane and band.
+        # What starts inside a `retry` names the step as its parent, but is drawn inside the
+        # attempt. These are the open attempts by that step's id, with the innermost last.
+        self._attempts: dict[int | None, list[Span]] = {}
 
     def add(self, mark: Mark) -> None:
         if mark.frame is not None:
@@ -77,15 +86,19 @@ class _Builder:
 
     def _start(self, mark: Mark) -> None:
         wait = self._latest.get(mark.id)
-        span = self._latest[mark.id] = self._new(mark, STARTS[mark.kind], self._now)
+        span = self._latest[mark.id] = self._new(mark, mark.phase or STARTS[mark.kind], self._now)
+        if span.phase == "attempt" and span.parent is not None:
+            self._attempts.setdefault(mark.parent_id, []).append(span)
         if wait is not None:
             wait.end, wait.result, span.waited = mark.time, "", mark.time - wait.start
 
     def _end(self, mark: Mark) -> None:
-        if (span := self._latest.get(mark.id)) is not None:
-            span.end, span.result = mark.time, mark.result
-        else:  # It began before the recording, or never ran and its arrival has been dropped.
-            self._new(mark, ENDS.get(mark.kind, "running"), mark.time, mark.result)
+        span = self._latest.get(mark.id)
+        if span is None:  # It began before the recording, or never ran and its arrival was dropped.
+            span = self._new(mark, mark.phase or ENDS.get(mark.kind, "running"), mark.time)
+        span.end, span.result = mark.time, "" if span.phase == "paused" else mark.result
+        if span in (attempts := self._attempts.get(mark.parent_id, [])):
+            attempts.remove(span)
 
     def _change_band(self, mark: Mark) -> None:
         band = BANDS[mark.kind]
@@ -95,10 +108,11 @@ class _Builder:
             self._latest[mark.lane, band] = self._new(mark, band, self._now, result="")
 
     def _new(self, mark: Mark, phase: str, end: float, result: str = UNFINISHED) -> Span:
-        parent = self._latest.get(mark.parent_id)
+        attempts = self._attempts.get(mark.parent_id)
+        parent = attempts[-1] if attempts else self._latest.get(mark.parent_id)
         lane = mark.lane or (CHAINS if parent is None else parent.lane)
         span = Span(lane, phase, mark.name, mark.time, end, parent, result)
-        span.traits, span.frame = mark.traits, mark.frame
+        span.traits, span.frame, span.pass_number = mark.traits, mark.frame, mark.pass_number
         self.spans.append(span)
         return span
 
@@ -111,7 +125,7 @@ def by_lane(spans: list[Span]) -> dict[str, list[Span]]:
 
 
 def show_bytes(frame: Frame) -> str | None:
-    """The bytes that were kept: as a literal if they are text, and else in hex."""
+    """The bytes that were kept: as a literal if they are text, and otherwise in hex."""
     if frame.head is None:
         return None
     is_text = all(32 <= byte < 127 or byte in b"\t\r\n" for byte in frame.head)

@@ -48,8 +48,8 @@ def to_table(spans: list[Span]) -> str:
 def _rows(spans: list[Span]) -> dict[Span, _Row]:
     """A row for every frame would bury the commands, so traffic is added up.
 
-    A command's goes in its own row. What was discarded, or is no running command's, has one row
-    for each fate until something else happens.
+    A command's traffic is counted in the command's row. Frames that were discarded, or that belong
+    to no running command, share one row for each fate until something else happens.
     """
     rows: dict[Span, _Row] = {}
     strays: dict[tuple[str, str, str, Span | None], Span] = {}
@@ -59,7 +59,7 @@ def _rows(spans: list[Span]) -> dict[Span, _Row]:
             if owner is None or span.phase == "discarded":
                 owner = strays.setdefault((span.lane, span.phase, span.result, owner), span)
             rows.setdefault(owner, _Row(owner)).count(span.phase, span.frame.size)
-        elif span.phase != "waiting" or span.result:  # A wait that led to a start is in that row.
+        elif span.phase != "waiting" or span.result:  # Other waits are in the column `waited`.
             rows[span] = _Row(span)
             strays.clear()
     return rows
@@ -68,7 +68,7 @@ def _rows(spans: list[Span]) -> dict[Span, _Row]:
 def _as_outline(rows: dict[Span, _Row]) -> Iterator[tuple[_Row, int]]:
     """Each row, with its depth, and then what is nested in it.
 
-    In order of time alone, the insides of commands that ran side by side would be mixed up.
+    Sorting by time alone would mix the steps of commands that ran side by side.
     """
     children: dict[Span | None, list[Span]] = {}
     for span in rows:
@@ -99,13 +99,13 @@ def _cells(row: _Row, depth: int, origin: float) -> dict[str, str]:
 
 def _name(row: _Row) -> str:
     span = row.span
-    if span.phase in ("settling", "recovery"):
+    if span.phase in ("settling", "recovery", "paused"):
         return f"({span.phase})"
     if span.phase in ("halted", "state"):
         return _aside(span.phase, span.name)
     if span.frame is not None:
         return _aside(span.phase + (f" {row.frames} times" if row.frames > 1 else ""), span.result)
-    return span.title
+    return span.title if span.pass_number is None else f"{span.name} [pass {span.pass_number}]"
 
 
 def _aside(what: str, detail: str) -> str:

@@ -12,6 +12,7 @@ import trio
 from trio_commands import CommandProcessor
 from trio_commands._common.events import Event, EventKind, chain_observers, new_id, observe
 from trio_commands._common.quantities import check_count, check_flag
+from trio_commands.chains._reporting import Tracer
 from trio_commands.tracing._chrome import to_chrome_trace
 from trio_commands.tracing._html import to_html
 from trio_commands.tracing._marks import Marks
@@ -19,6 +20,18 @@ from trio_commands.tracing._spans import CHAINS, Span, to_spans
 from trio_commands.tracing._table import to_table
 
 EARLIER_HALT = "since before the recording"
+
+
+class _Steps(Tracer):
+    """Hears chains for a timeline."""
+
+    def __init__(self, marks: Marks) -> None:
+        self._marks = marks
+        self.open_blocks = 0
+
+    def __call__(self, event: Event) -> None:
+        if self.open_blocks:  # A task may keep the contextvar after `record` has ended.
+            self._marks.add(None, event)
 
 
 class Timeline:
@@ -45,7 +58,7 @@ class Timeline:
         self._marks = Marks(check_count("max_events", max_events), check_flag("wire", wire))
         self._lanes: WeakKeyDictionary[CommandProcessor, str] = WeakKeyDictionary()
         self._recording: set[CommandProcessor] = set()
-        self._depth = 0
+        self._steps = _Steps(self._marks)
         self._stopped_at = 0.0
 
     def __len__(self) -> int:
@@ -71,18 +84,18 @@ class Timeline:
         Raises:
             TypeError: One of them is not a `CommandProcessor`.
         """
-        if not self._depth:
+        if not self._steps.open_blocks:
             self._marks.forget_open_work()
         with ExitStack() as stack:
             for processor in processors:
                 self._attach(processor, stack)
-            if self._hear_step not in chain_observers.get():
-                stack.enter_context(observe(self._hear_step))
-            self._depth += 1
+            if self._steps not in chain_observers.get():
+                stack.enter_context(observe(self._steps))
+            self._steps.open_blocks += 1
             try:
                 yield self
             finally:
-                self._depth -= 1
+                self._steps.open_blocks -= 1
                 if trio.lowlevel.in_trio_run():
                     self._stopped_at = trio.current_time()
 
@@ -126,15 +139,11 @@ class Timeline:
             self._lanes[processor] = lane
         return self._lanes[processor]
 
-    def _hear_step(self, event: Event) -> None:
-        if self._depth:  # A task may keep the contextvar after the block has ended.
-            self._marks.add(None, event)
-
     def _spans(self) -> list[Span]:
         marks = self._marks.all()
         if not marks:
             return []
-        is_live = self._depth and trio.lowlevel.in_trio_run()
+        is_live = self._steps.open_blocks and trio.lowlevel.in_trio_run()
         return to_spans(
             marks, max(trio.current_time() if is_live else self._stopped_at, marks[-1].time)
         )
