@@ -94,6 +94,7 @@ class Output:
     tag: int | None = None  # Of a reply or an echo.
     is_reply: bool = False
     is_banner: bool = False
+    is_prompt: bool = False
     next_byte_by: float = inf
     ends_by: float = inf
     has_begun: bool = False
@@ -156,7 +157,7 @@ class Talk:
     sends_ahead: bool
     script: object = None
     calls: list = field(default_factory=list)
-    is_urgent = False
+    is_urgent = is_done = False
 
 
 class Bench:
@@ -184,7 +185,7 @@ class Bench:
         )
         self.waiting = []  # The calls whose callers are still there.
         self.calls = {}  # By the bytes of their requests, until the device has heard them.
-        self.is_connected = self.blocks_writes = False
+        self.is_connected = self.blocks_writes = self.is_at_prompt = False
         self.spoilt = set()  # The tags of which a reply may never be seen.
         self.shaken = set()  # The tags whose debts date from a banner.
         self.noise, self.heard_at = 0, -inf  # Bytes that are glued to the front of the next frame.
@@ -243,6 +244,7 @@ class Bench:
         if core.start_write() is None:
             return False
         assert core.link in ("open", "leaving")
+        assert len(core.writing) == 1 or not self.peer.sends_whole_frames, "two became one frame"
         if self.noise and not is_quiet:
             self.spoil_all()
         if not self.blocks_writes:
@@ -334,7 +336,7 @@ class Bench:
 
     def converse(self, n):
         if self.waiting:
-            return
+            return None
         scripts = [self.send_ahead, self.take_turns, self.send_ahead_blindly, self.overhear]
         if self.setup.framing == "lines" and not self.is_unordered:
             scripts += [self.obey_prompt] * 2
@@ -345,6 +347,7 @@ class Bench:
         talk = Talk(exchange, unit, self.now + WATCHDOG, sends_ahead)
         talk.script = script(talk, Random(n))
         self.waiting.append(talk)
+        return talk
 
     def listen(self, n):
         """An exchange that sends nothing, to a device that speaks at once."""
@@ -424,6 +427,7 @@ class Bench:
         except StopIteration:
             self.waiting.remove(talk)
             talk.exchange.close()
+            talk.is_done = True
             return True
         except (trio.BrokenResourceError, FramingError):
             has_failed = True
@@ -453,6 +457,7 @@ class Bench:
 
     def think_about(self, call):
         reply = Output(self.peer.encode(*call.reply), self.tag_of(call), is_reply=True)
+        reply.is_prompt = call.reply == [PROMPT]
         reply.next_byte_by = self.now + self.lost_after + call.extra
         if call.is_open_ended:
             reply.ends_by = reply.next_byte_by
@@ -597,7 +602,7 @@ class Bench:
             if not output.data:
                 is_banner = wire.popleft().is_banner
                 if output.is_reply or output.is_banner:
-                    self.noise = 0
+                    self.noise, self.is_at_prompt = 0, output.is_prompt
         if data:
             self.receive(data)
             if is_banner:
@@ -632,7 +637,8 @@ class Bench:
 
     def part(self):
         lacks_silence = self.setup.framing == "silence" and self.now < self.heard_at + SILENCE
-        if self.core.debts and (self.peer.is_in_mid_frame or self.noise or lacks_silence):
+        is_torn = self.peer.is_in_mid_frame or self.noise or self.is_at_prompt or lacks_silence
+        if self.core.debts and is_torn:
             self.spoil_all()
         if any(due.request is None for due in self.core.due[1:]):
             self.spoil_all()
@@ -721,7 +727,7 @@ class Bench:
         is_idle = not (self.waiting or self.peer.outputs or self.core.writing)
         return self.core.state is DeviceState.READY and is_free and is_idle
 
-    def check_usable(self, _=0):
+    def check_usable(self, n=0):
         """It takes no help from the user, unless a write was cut or a reply is awaited for ever."""
         while self.waiting:
             self.cancel(0)
@@ -737,6 +743,9 @@ class Bench:
             call = self.call(unit if self.has_tags else UNITS[0])
             self.behave(WATCHDOG)
             assert call.request.is_done, "a healthy device was not heard"
+        talk = self.converse((n + next(self.ids)) % 192)  # Higher numbers are for the dead unit.
+        self.behave(WATCHDOG)
+        assert talk.is_done, "an exchange with a healthy device did not end"
         if self.setup.events:
             self.core.events.clear()
             self.emit()
