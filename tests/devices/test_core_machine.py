@@ -7,8 +7,8 @@ may delay, lose and split anything, except for these promises, which the library
 - With `lost_after`, a reply begins within that time, and never pauses for as long. One that is
   damaged, or torn under tags, ends within it, as nobody can tell whose its bytes are.
 - What was asked before a banner, or urgently behind such a debt, is answered within a watchdog
-  (or a longer `lost_after`), or never. A reboot that cuts a frame takes at least `gap`, and cuts
-  no echo, and no `Sized` frame without a `check`.
+  (or a longer `lost_after`), or never. A reboot that cuts a frame or follows a prompt takes at
+  least `gap`, and cuts no echo, and no `Sized` frame without a `check`.
 - The tail of a torn frame comes within a watchdog on the next connection, or never.
 - Without a `check`, nothing is damaged. Between lines, noise comes only while no reply is due,
   and is followed by a silence of `gap`.
@@ -533,7 +533,8 @@ class Bench:
         can_be_cut = self.setup.framing != "sized" and not self.core.kept.echoes
         if not self.setup.resets or (peer.is_in_mid_frame and not can_be_cut):
             return
-        if n % 2 or peer.is_in_mid_frame:  # Else all survives, in some buffer on the way.
+        is_open = peer.is_in_mid_frame or self.is_at_prompt or any(o.is_prompt for o in peer.wire)
+        if n % 2 or is_open:  # Else all survives, in some buffer on the way.
             self.forget_all()
             self.wait(GAP)
             self.forget_all()
