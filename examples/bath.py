@@ -7,14 +7,14 @@ mode. Checked against the Julabo driver of dvg-devices 1.8, which cites the manu
 """
 
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any, Unpack
+from typing import Unpack
 
 import trio
 
 from trio_commands import CommandOptions
-from trio_commands.devices import AwaitReply, Connect, Delimited, Device, open_device
+from trio_commands.devices import AwaitReply, Connect, Delimited, Device, DeviceOptions, open_device
 
 # A real bath never answers an OUT_ command, but lewis does, with an empty line.
 LINES = Delimited(b"\r\n", send=b"\r", skip_empty=True)
@@ -50,18 +50,28 @@ async def heater_off(device: Device) -> None:
 
 
 @asynccontextmanager
-async def open_bath(connect: Connect, **options: Any) -> AsyncIterator[Bath]:
-    """`options` go to `open_device`.
+async def open_bath(
+    connect: Connect,
+    *,
+    watchdog: float = 1,
+    on_connect: Callable[[Device], object] | None = None,
+    **options: Unpack[DeviceOptions],
+) -> AsyncIterator[Bath]:
+    """The keywords go to `open_device`.
 
     At the end "heater off" is written, even if the bath is halted or out of step. That cannot help
     if the cable is out or the process is killed, so set the bath's own safety temperature too.
     """
-    defaults: dict[str, Any] = {
-        "watchdog": 1,
-        "resync": AwaitReply(lost_after=2),  # An unknown command is answered with silence.
-        "delay_before_next": 0.25,  # The manual's pause between commands.
-    }
-    async with open_device(connect, LINES, on_close=heater_off, **defaults | options) as device:
+    options.setdefault("delay_before_next", 0.25)  # The manual's pause between commands.
+    async with open_device(
+        connect,
+        LINES,
+        watchdog=watchdog,
+        resync=AwaitReply(lost_after=2),  # An unknown command is answered with silence.
+        on_connect=on_connect,
+        on_close=heater_off,
+        **options,
+    ) as device:
         yield Bath(device)
 
 

@@ -70,14 +70,14 @@ class NeverLies(TrioStateMachine):
     @rule(volts=integers(0, 30), fault=faults())
     async def set(self, volts, fault):
         self.hardware.wire.inject(fault)
-        with suppress(CommandError, trio.BrokenResourceError):
+        with suppress(CommandError):
             await self.supply.set(volts)
             assert self.hardware.volts == volts
 
     @rule(fault=faults())
     async def get(self, fault):
         self.hardware.wire.inject(fault)
-        with suppress(CommandError, trio.BrokenResourceError):
+        with suppress(CommandError):
             assert await self.supply.get() == self.hardware.volts
 
 
