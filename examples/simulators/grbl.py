@@ -1,4 +1,4 @@
-"""A board that runs Grbl, with one axis."""
+"""A board that runs Grbl 1.1, with one axis. It refuses lines as protocol.c and system.c do."""
 
 import re
 from collections import deque
@@ -12,7 +12,8 @@ from trio_commands.devices import Sized
 from trio_commands.testing import FakeDevice
 
 TICK = 0.05  # How long each move takes.
-PLANNER_SIZE, TRAVEL = 15, 500
+PLANNER_SIZE, BUFFER_SIZE, LINE_SIZE, TRAVEL = 15, 128, 80, 500
+KNOWN_CODES = {b"G": {0, 1, 4, 10, 17, 21, 90}, b"M": {2, 3, 5, 30}}
 
 
 class GrblBoard:
@@ -24,7 +25,13 @@ class GrblBoard:
         self.is_locked = self.loses_an_ok = False
         self.buffer = bytearray()
         self.planner: deque[int] = deque()
-        self._needs_reset = False
+        self._needs_reset = self._is_jog = self._has_feed_rate = False
+
+    @property
+    def state(self) -> str:
+        if self.is_locked:
+            return "Alarm"
+        return "Idle" if not self.planner else "Jog" if self._is_jog else "Run"
 
     async def connect(self) -> Any:
         stream = await self.wire.connect()
@@ -35,50 +42,82 @@ class GrblBoard:
         if self.planner:
             self._alarm(3)
         self.buffer.clear()
-        self._needs_reset = False
+        self._needs_reset = self._has_feed_rate = False
         self._say(b"\r\nGrbl 1.1h ['$' for help]")
+
+    def hit_a_limit(self) -> None:
+        self._alarm(1)
+        self._needs_reset = True
 
     async def move(self) -> None:
         while True:
             await trio.sleep(TICK)
             if self.planner and self.planner[0] > TRAVEL:
-                self._alarm(1)
-                self._needs_reset = True
+                self.hit_a_limit()
             elif self.planner:
                 self.position = self.planner.popleft()
             self._parse()
 
     def _take_byte(self, byte: bytes) -> None:
         if byte == b"?":
-            state = b"Alarm" if self.is_locked else b"Run" if self.planner else b"Idle"
-            self._say(b"<%s|MPos:%.3f,0.000,0.000>" % (state, self.position))
+            self._say(b"<%s|MPos:%.3f,0.000,0.000>" % (self.state.encode(), self.position))
         elif byte == b"\x18":
             self.reset()
-        else:
-            self.buffer += byte
+        elif len(self.buffer) < BUFFER_SIZE:
+            self.buffer += byte.replace(b"\r", b"\n")
             self.most_buffered = max(self.most_buffered, len(self.buffer))
             self._parse()
 
     def _parse(self) -> None:
-        while b"\n" in self.buffer and len(self.planner) < PLANNER_SIZE and not self._needs_reset:
-            line, _, rest = self.buffer.partition(b"\n")
-            if self.planner and not line.startswith(b"G1X"):
-                return  # All but a move waits for the machine to come to rest.
+        while b"\n" in self.buffer and not self._needs_reset:
+            text, _, rest = self.buffer.partition(b"\n")
+            line = re.sub(rb"\(.*?(\)|$)|;.*|[\0- /]", b"", bytes(text)).upper()
+            if (reply := self._execute(line)) is None:
+                return
             self.buffer = rest
-            reply = self._execute(bytes(line))
             if not self.loses_an_ok:
                 self._say(reply)
             self.loses_an_ok = False
 
-    def _execute(self, line: bytes) -> bytes:
-        if line == b"$X":
+    def _execute(self, line: bytes) -> bytes | None:
+        """The reply, or None while the line has to wait for the planner."""
+        if len(line) >= LINE_SIZE:
+            return b"error:11"
+        if not line:
+            return b"ok"
+        if line.startswith(b"$J="):
+            return self._take_words(line[3:], True) if self.state in ("Idle", "Jog") else b"error:8"
+        if line.startswith(b"$"):
+            return self._take_system_command(line)
+        return b"error:9" if self.state in ("Alarm", "Jog") else self._take_words(line, False)
+
+    def _take_system_command(self, line: bytes) -> bytes:
+        is_allowed = line in (b"$", b"$G", b"$X") or (line == b"$$" and self._is_jog)
+        if self.planner and not is_allowed:
+            return b"error:8"
+        if line in (b"$X", b"$H"):
             self.is_locked = False
-        elif self.is_locked:
-            return b"error:9"
-        elif move := re.match(rb"G1X(\d+)", line):
-            self.planner.append(int(move[1]))
-        elif not line.startswith((b"G4P", b"G10L")):
-            return b"error:20"
+        return b"ok"
+
+    def _take_words(self, line: bytes, is_jog: bool) -> bytes | None:
+        words: dict[bytes, float] = {}
+        for letter, number in re.findall(rb"(.)([-+]?(?:\d+\.?\d*|\.\d+))?", line):
+            if not letter.isalpha() or not number:
+                return b"error:2" if letter.isalpha() else b"error:1"
+            words[letter] = value = float(number)
+            if letter not in b"FGLMNPSXYZ" or value not in KNOWN_CODES.get(letter, {value}):
+                return b"error:20"
+        has_feed_rate = b"F" in words or (self._has_feed_rate and not is_jog)
+        if (is_jog or words.get(b"G") == 1) and not has_feed_rate:
+            return b"error:22"
+        if b"M" in words or words.get(b"G") in (4, 10):
+            return None if self.planner else b"ok"
+        if len(self.planner) == PLANNER_SIZE:
+            return None
+        self._has_feed_rate |= has_feed_rate and not is_jog
+        if b"X" in words:
+            self._is_jog = is_jog
+            self.planner.append(round(words[b"X"]))
         return b"ok"
 
     def _alarm(self, code: int) -> None:

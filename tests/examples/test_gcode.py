@@ -7,9 +7,10 @@ import gcode
 from gcode import WINDOW, GrblError, open_grbl
 from simulators.grbl import grbl_board
 from trio_commands import CommandCancelled, CommandTimeoutError, Halted
+from trio_commands.devices import ConnectionLost, DeviceState
 from trio_commands.testing import cancel_everywhere
 
-MOVES = [f"G1 X{x}" for x in range(1, 101)]
+MOVES = [f"G0 X{x}" for x in range(1, 101)]
 
 
 @asynccontextmanager
@@ -40,21 +41,93 @@ async def test_the_window_is_kept_full_and_never_overflows():
     async with machine() as (board, grbl):
         await grbl.run(MOVES)
         assert board.position == 100
-    assert WINDOW - len("G1X100\n") < board.most_buffered <= WINDOW
+    assert WINDOW - len("G0X100\n") < board.most_buffered <= WINDOW
 
 
 async def test_a_line_that_writes_the_eeprom_travels_alone():
     async with machine() as (board, grbl):
-        await grbl.run(["G1 X1", "G10 L20 P1 X0", "G1 X2"])
+        await grbl.run(["G0 X1", "G10 L20 P1 X0", "G0 X2"])
     assert board.most_buffered == len("G10L20P1X0\n")
 
 
 async def test_real_time_commands_in_a_program_are_never_sent():
     async with machine() as (board, grbl):
-        await grbl.run(["G1 X1 (careful!)", "", "; why?"])
+        await grbl.run(["G0 X1 (careful!)", "", "; why?"])
         with pytest.raises(ValueError, match="real-time"):
-            await grbl.run(["G1 X2", "!"])
-        assert b"".join(board.wire.received) == b"G1X1\nG4P0\n"
+            await grbl.run(["G0 X2", "!"])
+        assert b"".join(board.wire.received) == b"G0X1\nG4P0\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("G0 X1.".ljust(81, "0"), "too long"),
+        ("G0 X1.".ljust(127, "0"), "too long"),
+        ("G0 X1 \N{DEGREE SIGN}", "non-ASCII"),
+        ("G0 X#1", "not G-code"),
+        ("G0 X", "not G-code"),
+        ("% start", "not G-code"),
+        ("$J X1", "not G-code"),
+    ],
+)
+async def test_a_line_that_grbl_cannot_read_is_refused_before_anything_moves(line, why):
+    async with machine() as (board, grbl):
+        with pytest.raises(ValueError, match=why):
+            await grbl.run([*MOVES, line])
+        assert board.wire.received == []
+        await grbl.run(["G0 X1.".ljust(80, "0") + " (Only the 79 characters of code count.)"])
+        assert board.position == 1
+
+
+async def test_the_fake_refuses_what_grbl_refuses():
+    async with machine() as (_, grbl):
+        lines = [b"G0X1.".ljust(80, b"0"), b"%", b"$J=X9", b"$J=X9F100", b"G4P0", b"$#"]
+        replies = [await grbl.device.request(line) for line in lines]
+    assert replies == [b"error:11", b"error:1", b"error:22", b"ok", b"error:9", b"error:8"]
+
+
+@pytest.mark.parametrize("shape", [str, lambda text: [text], lambda text: text.splitlines(True)])
+async def test_a_file_is_read_as_grbl_would_read_it(shape):
+    async with machine() as (board, grbl):
+        await grbl.run(shape("%\r\n/g0 x1 (40 \N{DEGREE SIGN}C!\r\nX2 ; why?\rX3\n% (end)\n\x1a"))
+        assert b"".join(board.wire.received) == b"G0X1\nX2\nX3\nG4P0\n"
+
+
+async def test_a_jog_returns_once_the_machine_is_at_rest():
+    async with machine() as (board, grbl):
+        await grbl.run(f"$J=X{x} F100" for x in range(1, 31))
+        assert (board.position, board.state) == (30, "Idle")
+        assert trio.current_time() == pytest.approx(1.5, abs=0.11)
+        assert grbl.device.state is DeviceState.READY
+
+
+async def test_moves_jogs_and_system_commands_can_follow_each_other():
+    async with machine() as (board, grbl):
+        await grbl.run([*MOVES[:5], "$J=X6 F100", "G0 X7", "$H", "$J=X8 F100", "$#", "G0 X9"])
+        assert (board.position, board.state) == (9, "Idle")
+        assert grbl.device.state is DeviceState.READY
+
+
+async def test_system_commands_work_on_a_board_that_waits_to_be_homed():
+    async with machine() as (board, grbl):
+        board.is_locked = True
+        await grbl.run(["$$"])
+        await grbl.run(["$H", "G0 X7"])
+        assert board.position == 7
+
+
+async def test_an_alarm_during_a_jog_is_raised_at_once(caplog):
+    async with machine() as (_, grbl):
+        with pytest.raises(GrblError, match="ALARM:1 during a jog"):
+            await grbl.run(["$J=X1 F100", "$J=X2 F100", "$J=X999 F100"])
+        assert trio.current_time() == pytest.approx(0.15, abs=0.051)
+
+
+async def test_a_jog_that_outlasts_the_longest_wait_is_stopped(caplog):
+    async with machine() as (board, grbl):
+        with pytest.raises(CommandTimeoutError):
+            await grbl.run([f"$J=X{x} F100" for x in range(1, 16)], longest_wait=0.32)
+        assert await has_stopped(board) and board.position < 15
 
 
 async def test_an_emergency_stop_holds_until_it_is_unlocked(caplog):
@@ -71,14 +144,17 @@ async def test_an_emergency_stop_holds_until_it_is_unlocked(caplog):
         assert board.position == 100
 
 
-@pytest.mark.parametrize(("line", "error"), [("G5", "error:20 at G5"), ("G1 X999", "ALARM:1")])
-async def test_an_error_or_an_alarm_stops_the_machine(line, error, caplog):
+@pytest.mark.parametrize(
+    ("line", "error", "position"),
+    [("G5", "error:20 at G5", 15), ("G1 X31", "error:22", 15), ("G0 X999", "ALARM:1", 30)],
+)
+async def test_an_error_or_an_alarm_stops_the_machine(line, error, position, caplog):
     async with machine() as (board, grbl):
         with pytest.raises(GrblError, match=error):
             await grbl.run([*MOVES[:30], line, *MOVES[30:]])
-        assert await has_stopped(board) and board.position == 30
+        assert await has_stopped(board) and board.position == position
         await grbl.unlock()
-        await grbl.run(["G1 X7"])
+        await grbl.run(["G0 X7"])
         assert board.position == 7
 
 
@@ -89,7 +165,7 @@ async def test_a_board_that_resets_gets_no_more_of_the_program(caplog):
 
     async with machine() as (board, grbl), trio.open_nursery() as nursery:
         nursery.start_soon(after, 1.01, reset)
-        with pytest.raises((GrblError, trio.BrokenResourceError)):
+        with pytest.raises((GrblError, ConnectionLost)):
             await grbl.run(MOVES)
         assert await has_stopped(board) and board.wire.received == [gcode.SOFT_RESET]
 
@@ -101,7 +177,7 @@ async def test_a_lost_ok_is_a_timeout(caplog):
             await grbl.run(MOVES)
         await trio.sleep(0.1)
         await grbl.unlock()
-        await grbl.run(["G1 X7"])
+        await grbl.run(["G0 X7"])
         assert board.position == 7
 
 
@@ -118,7 +194,7 @@ async def test_an_unlock_that_fails_leaves_the_halt(caplog):
 
 async def test_leaving_the_block_resets_the_board():
     async with machine() as (board, grbl):
-        await grbl.device.request(b"G1X5")
+        await grbl.device.request(b"G0X5")
     assert board.wire.received[-1] == gcode.SOFT_RESET and not board.planner
 
 
