@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -49,22 +50,29 @@ async def modbus_server(where: str = "0") -> AsyncIterator[Any]:
         yield int(ready) if where.isdigit() else where
 
 
+async def connect_once_up(port: int) -> trio.SocketStream:
+    with trio.fail_after(60):
+        while True:
+            try:
+                return await trio.open_tcp_stream(HOST, port)
+            except OSError:
+                await trio.sleep(0.05)
+
+
+@asynccontextmanager
+async def doip_server() -> AsyncIterator[Callable[[], Awaitable[trio.SocketStream]]]:
+    """The gateway of doip-server. Yields a function that connects to it, once it is up."""
+    async with child(Path(__file__).with_name("doip_gateway.py"), str(port := free_port())):
+        yield partial(connect_once_up, port)
+
+
 @asynccontextmanager
 async def julabo_bath(
     speed: float = 1, port: int | None = None
 ) -> AsyncIterator[Callable[[], Awaitable[trio.SocketStream]]]:
     """The Julabo bath of lewis. Yields a function that connects to it, once it is up."""
     port = port or free_port()
-
-    async def connect() -> trio.SocketStream:
-        with trio.fail_after(60):
-            while True:
-                try:
-                    return await trio.open_tcp_stream(HOST, port)
-                except OSError:
-                    await trio.sleep(0.05)
-
     protocol = f"julabo-version-1: {{bind_address: {HOST}, port: {port}}}"
     options = ["-p", protocol, "--speed", str(speed), "--cycle-delay", "0.01", "-o", "none"]
     async with child("-m", "lewis", "julabo", *options):
-        yield connect
+        yield partial(connect_once_up, port)
