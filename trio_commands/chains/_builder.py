@@ -48,7 +48,7 @@ class _Builder:
             return refuse
 
     def _current(self) -> Any:
-        """The block, provided that it is the one being built now."""
+        """Return the block, unless it has ended or a block inside it is still open."""
         if self._unended is not None:
             raise ValueError(f"{self._unended._block.__name__!r} is still open: call its end()")
         if self._has_ended:
@@ -209,8 +209,8 @@ class TryBuilder(_Nested[Outer], _Steps):
     def do_catch(self, *types: type[Exception], store_as: str | None = None) -> Self:
         """Open the section that runs if the try section fails with one of these errors.
 
-        The catch nearest to the error's class runs, whatever their order. It also matches an
-        `ExceptionGroup` if it matches every error in that.
+        The catch nearest to the error's class runs, whatever their order. A catch also matches an
+        `ExceptionGroup` if it matches every error inside, which beats matching the group's class.
 
         Args:
             types: Subclasses of `Exception`. With none, any `Exception`.

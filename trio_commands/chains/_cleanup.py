@@ -49,7 +49,7 @@ class Shield:
     async def _watch(self) -> None:
         try:
             await self.done.wait()
-        except trio.Cancelled:  # Not raised again, or it would displace an error in flight.
+        except trio.Cancelled:  # Raising this again would replace an error in flight.
             self.cancel_scope.deadline = min(
                 self.cancel_scope.deadline, trio.current_time() + self.timeout
             )

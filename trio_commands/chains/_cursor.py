@@ -71,7 +71,7 @@ class Cleanup(NamedTuple):
 class Cursor:
     """One task's place in one section: the step that it is at, and the pass.
 
-    Only that task moves it. Other threads may read it, for `position`.
+    Only that task moves the cursor. Other threads may read it, for `position`.
     """
 
     __slots__ = (
@@ -145,7 +145,7 @@ class Cursor:
         return cursor
 
     def note_path(self, error: Exception) -> None:
-        """Say where `error` arose, unless a cursor inside the current step has said so."""
+        """Add a note with this step's path to `error`, unless a step inside it has added one."""
         notes = getattr(error, "__notes__", [])
         for stale in [note for note in notes if isinstance(note, _PathNote)]:
             if error is self.handled or self._place in stale.places:
@@ -178,7 +178,7 @@ class Cursor:
     def _words(self) -> Iterator[str]:
         label = self.section.label
         if label == EACH_PASS:
-            if self.entry is not None:  # Else the loop's condition is running, between passes.
+            if self.entry is not None:  # With no entry, the loop is testing its condition.
                 yield f"pass {self.passes}"
         elif label and not (self.parent and self.parent._is_at(label)):
             yield label

@@ -30,10 +30,13 @@ class CommandExecutor(Block):
         scope = await wash.run({"celsius": 40})
         print(scope["litres"])
 
+    To nest an executor, add it as a step. Calling its `run`, or calling it from another task,
+    starts a separate run, which has its own interrupt and wiretaps.
+
     Args:
         steps: The first steps. `add` gives it more, and can name them.
         name: What error notes, `position` and traces call it.
-        consume: Have its runs share the steps, so that each step runs once and is dropped.
+        consume: Make all runs share the steps, so that each step runs once and is then dropped.
 
     Raises:
         TypeError: A step cannot be called with one argument, or `name` is not a string.
@@ -48,7 +51,7 @@ class CommandExecutor(Block):
             self.add(step)
 
     def add(self, step: Step, *, store_as: str | None = None, name: str | None = None) -> Self:
-        """Append a step, from any thread, and return this executor. It reaches running runs too.
+        """Append a step, from any thread, and return this executor. Runs in progress get it too.
 
         Args:
             step: A function of the context, plain or async, or a block.
@@ -97,7 +100,8 @@ class CommandExecutor(Block):
     ) -> AbstractAsyncContextManager[ChainRun, None]:
         """`async with` this to run the steps in the background, and get a `ChainRun` to steer.
 
-        Leaving the block waits for the run. A failure of the run cancels the block's body::
+        Leaving the block waits for the run. A failure of the run cancels the block's body, and is
+        raised from the `async with`::
 
             async with recipe.open_run() as run:
                 await button.wait()

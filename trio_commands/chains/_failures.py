@@ -29,7 +29,7 @@ def check_error_types(role: str, types: tuple[object, ...]) -> None:
 
 
 def distance(error: BaseException, types: ErrorTypes) -> tuple[bool, float] | None:
-    """How closely `types` match: less is closer, and None is not at all.
+    """How closely `types` match the error. Less is closer, and None means no match.
 
     Matching every error in a group beats matching only the group.
     """
@@ -44,9 +44,10 @@ def _steps_up(error: BaseException, types: ErrorTypes) -> float:
 
 
 class handling:
-    """Around code that runs while `error` is in flight, and whose own ending may displace it.
+    """`with` this around code that runs while `error` is in flight, so that `error` is not lost.
 
-    A new error keeps it as its `__context__`. A cancellation would drop it, so it is logged.
+    If the code fails, `error` becomes the new error's `__context__`. If the code is cancelled,
+    `error` is logged.
     """
 
     def __init__(self, error: BaseException | None) -> None:

@@ -31,7 +31,8 @@ _EMPTY_BODY = [Entry(do_nothing, None, 0)]
 class Loop(Block):
     """The base of the loops: a step that runs its own steps once for each of `values`.
 
-    `add` appends to its body. For a loop of your own, define `values`::
+    A loop tests its condition before each pass, and never cuts a pass short. `add` appends to
+    the body. For a loop of your own, define `values`::
 
         class Ramp(Loop):
             def values(self, ctx):
@@ -40,7 +41,7 @@ class Loop(Block):
         Ramp("celsius").add(hold_temperature)
 
     Args:
-        name: The variable that holds each pass's value. Its earlier value is back after the loop.
+        name: The variable that holds each pass's value. The loop restores its earlier value.
 
     Raises:
         TypeError: `name` is not a string.
@@ -93,7 +94,7 @@ class Loop(Block):
         try:
             await self._run_passes(ctx, (self._bind_next(iterator, ctx) for _ in itertools.count()))
         except BaseException as error:
-            if hasattr(iterator, "aclose"):  # Or the garbage collector would, after the run.
+            if hasattr(iterator, "aclose"):  # Or the garbage collector closes it, after the run.
                 with handling(error):
                     await iterator.aclose()
             raise

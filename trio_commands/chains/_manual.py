@@ -45,7 +45,7 @@ class Chain:
         """End the step with a failure.
 
         Args:
-            error: What the step raises. If that is no `Exception`, it raises `TypeError` instead.
+            error: What the step raises. If this is not an `Exception`, the step raises `TypeError`.
         """
         if not isinstance(error, Exception):
             error = TypeError(f"chain.fail() takes an exception object, not {error!r}")
@@ -110,8 +110,8 @@ class Manual:
 def manual(fn: Callable[[Any, Chain], object]) -> Callable[[Any], object]:
     """Make a step, or a failure handler, that says for itself when it is done. For callbacks.
 
-    It ends when `fn` has returned and `Chain.next` or `Chain.fail` was called, or when `fn`
-    raises. An error that `fn` raises after one of those calls is logged::
+    The step ends when `fn` has returned and `Chain.next` or `Chain.fail` was called. An error that
+    `fn` raises before either call fails the step, and a later error is only logged::
 
         @manual
         def move(ctx, chain):

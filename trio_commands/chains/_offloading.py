@@ -29,14 +29,14 @@ from trio_commands.chains._structure import Compound, Step, Wrapper, check_step,
 
 Pending = Future[Any] | Command[Any]
 
-# A future's callbacks cannot be removed, so all the waits for one future share one.
+# A future's callbacks cannot be removed, so all the waits for a future share one callback.
 _waiting: WeakKeyDictionary[Future[Any], dict[Wakeup, TrioThread]] = WeakKeyDictionary()
 
 
 def in_thread(
     step: Step, *, abandon_on_cancel: bool = False, limiter: trio.CapacityLimiter | None = None
 ) -> Step:
-    """Make a step that runs a blocking one on one of Trio's worker threads.
+    """Run a blocking step on one of Trio's worker threads.
 
     A thread cannot be stopped. So by default a cancellation, a skip or Ctrl-C waits for the step,
     and so do the finally blocks. For a step that may block for long, such as a prompt::
@@ -60,16 +60,16 @@ def in_thread(
 
 
 def in_executor(executor: Executor, step: Step) -> Step:
-    """Make a step that runs a blocking one on a thread pool or a process pool.
+    """Run a blocking step on a thread pool or a process pool.
 
-    A cancellation withdraws it if it has not started, and otherwise waits for it.
+    A cancellation withdraws the step if it has not started, and otherwise waits for it.
 
     Args:
         executor: A process gets a pickled snapshot of the context, so only the result comes back.
         step: A plain function of the context or, for threads, a `manual` one.
 
     Raises:
-        TypeError: `executor` is not one, or the step is of another kind.
+        TypeError: `executor` is not an `Executor`, or the step is async, a block or a wrapper.
     """
     if not isinstance(executor, Executor):
         raise TypeError(f"in_executor takes a concurrent.futures.Executor first, not {executor!r}")
@@ -83,9 +83,9 @@ def in_executor(executor: Executor, step: Step) -> Step:
 
 
 def on_event_queue(post: Callable[[Callable[[], None]], object], step: Step) -> Step:
-    """Make a step that runs another on a UI toolkit's thread.
+    """Run a step on a UI toolkit's thread.
 
-    A cancellation withdraws it if it has not started, and otherwise waits for it.
+    A cancellation withdraws the step if it has not started, and otherwise waits for it.
 
     Args:
         post: The toolkit's thread-safe "call soon". It is given a function of no arguments.

@@ -69,7 +69,7 @@ class ChainRun:
     def position(self) -> tuple[str, ...]:
         """Where the run is: the path of each running step or, while paused, of the next one.
 
-        There is one for each branch, as in error notes: `"wash > step 2 (heat)"`. There is none
+        Each branch has one path, as in error notes: `"wash > step 2 (heat)"`. The tuple is empty
         if the run is idle or has ended.
         """
         cursors = [cast(Cursor, each) for each in self._steering.innermost()]
@@ -87,7 +87,7 @@ class ChainRun:
 
     @enable_ki_protection
     def add(self, step: Step, *, store_as: str | None = None, name: str | None = None) -> None:
-        """Give this run one more step. It is not kept once it has run.
+        """Give this run one more step. The executor and its other runs do not get the step.
 
         Args:
             step: A function of the context, plain or async, or a block.
@@ -174,7 +174,8 @@ class ChainRun:
             return False
         if branches := self._steering.innermost():
             return self._queue.is_idle or all(each.is_between_steps for each in branches)
-        # It has yet to start, is about to end, or has only wiretaps left, which may take long.
+        # With no cursor, the run has yet to start, is about to end, or has only wiretaps left.
+        # Wiretaps are never held and may take long, so that last case counts as paused.
         return self._queue.is_closed and bool(self._state.wiretaps.child_tasks)
 
     def _check_may_wait(self, method: str) -> None:

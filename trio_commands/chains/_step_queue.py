@@ -18,8 +18,8 @@ from trio_commands.chains._structure import Entry, Step, make_entry
 class StepSource:
     """An executor's steps, and the queue of each of its runs. Its lock guards all of them.
 
-    Steps are either `kept`, so that every run gets them, or with `consume` they are `shared`, and
-    go to whichever run takes them first.
+    Normally steps are `kept`, and every run gets them all. With `consume` they are `shared`, and
+    each goes to the run that takes it first.
     """
 
     def __init__(self, kept: list[Entry], *, consume: bool) -> None:
@@ -55,8 +55,8 @@ class StepSource:
 class StepQueue:
     """The steps that one run has yet to take: its own, and those that it shares with other runs.
 
-    Iterating takes the steps that are queued now. `passes` has the interpreter iterate again while
-    more arrive. Once it is closed, it accepts no step.
+    Iterating takes the steps that are queued now. `passes` makes the interpreter iterate again
+    for steps that arrive later. A closed queue accepts no step.
     """
 
     def __init__(self, source: StepSource, trio_thread: TrioThread, *, stays_open: bool) -> None:
@@ -104,7 +104,7 @@ class StepQueue:
             self.offer(entry)
 
     def offer(self, entry: Entry | None) -> None:
-        """Queue a step and wake the run. None only wakes it, for a new shared step."""
+        """Queue a step and wake the run. For a new shared step, pass None, which only wakes it."""
         if entry is not None:
             self._own.append((next(self._source.tickets), entry))
         self._trio_thread.call(self._wakeup.wake)

@@ -62,7 +62,7 @@ class Compound:
     """A step that is made of other steps."""
 
     __name__: str
-    _height = 0  # How deep the blocks in it nested when they were added.
+    _height = 0  # How deep its blocks nest, as of when each was added.
     _wrappers = 0  # The same, for wrappers inside each other.
     _is_part = False
 
@@ -75,7 +75,7 @@ class Compound:
     def _adopt(self, step: Step, *, nests: bool = True) -> None:
         if not isinstance(step, Compound):
             return
-        # Only something that is a part already can be inside `step`, so most adds need no search.
+        # `self` can be inside `step` only if it was added somewhere, so most adds need no search.
         if step is self or (self._is_part and step._contains(self)):
             raise ValueError(f"{self.__name__!r} would contain itself: repeat with a loop instead")
         if step._height + nests > MAX_DEPTH + 1:
@@ -158,7 +158,7 @@ class Block(Compound):
 
 
 class Wrapper(Compound):
-    """A step that runs others, under the name of the first. `manner` is its label in a chart."""
+    """A step that runs other steps, and has the first one's name. `manner` labels it in a chart."""
 
     _wrappers = 1
 

@@ -40,7 +40,8 @@ class TryCatch(Block):
 
     Args:
         cleanup_timeout: Seconds that the finally block may go on after a cancellation, or from its
-            own start if that is later. An overrun is cancelled and logged.
+            own start if that is later. An overrun is cancelled and logged. An error that the block
+            raises after a cancellation is logged too.
 
     Raises:
         ValueError: `cleanup_timeout` is negative.
@@ -55,8 +56,8 @@ class TryCatch(Block):
     def do_catch(self, *types: type[Exception], store_as: str | None = None) -> Self:
         """Open the section that runs if the try section fails with one of these errors.
 
-        The catch nearest to the error's class runs, whatever their order. It also matches an
-        `ExceptionGroup` if it matches every error in that.
+        The catch nearest to the error's class runs, whatever their order. A catch also matches an
+        `ExceptionGroup` if it matches every error inside, which beats matching the group's class.
 
         Args:
             types: Subclasses of `Exception`. With none, any `Exception`.

@@ -35,7 +35,7 @@ from trio_commands.chains._structure import (
 
 
 def with_timeout(seconds: float, step: Step) -> Step:
-    """Make a step that cancels another after a time, and then fails with `CommandTimeoutError`.
+    """Limit a step's time. A late step is cancelled, and fails with `CommandTimeoutError`.
 
     Args:
         seconds: How long it may take. The clock goes on during a pause.
@@ -58,12 +58,12 @@ def with_timeout(seconds: float, step: Step) -> Step:
 
 
 def conditional(predicate: Predicate, step: Step, otherwise: Step | None = None) -> Step:
-    """Make a step that runs another only if a predicate is true. For more cases, see `Choice`.
+    """Run a step only if a predicate is true. For more cases, see `Choice`.
 
     Args:
         predicate: A function of the context, plain or async.
-        step: Runs if it is true.
-        otherwise: Runs if it is false. Without one, the result is then None.
+        step: Runs if the predicate is true.
+        otherwise: Runs if the predicate is false. By default nothing runs, and the result is None.
 
     Raises:
         TypeError: One of them cannot be called with one argument.
@@ -80,7 +80,7 @@ def conditional(predicate: Predicate, step: Step, otherwise: Step | None = None)
 
 
 def logged(name: str, step: Step) -> Step:
-    """Make a step that logs another's start, end and duration, at `INFO`.
+    """Give a step a name, and log its start, end and duration at `INFO`.
 
     Args:
         name: What logs, error notes and traces call it. For a name alone, use `add(name=...)`.
@@ -115,7 +115,7 @@ def retry(
     attempts: int = 3,
     backoff: float = 0.1,
 ) -> Step:
-    """Make a step that runs another again when it fails. The last attempt's error is raised.
+    """Run a step again when it fails. The last attempt's error is raised.
 
     A pause holds the next attempt. `CommandCancelled` is never retried, since a cancellation is
     deliberate::
@@ -167,10 +167,10 @@ def _is_worth_retrying(error: Exception, types: ErrorTypes) -> bool:
 
 
 def background(step: Step) -> Step:
-    """Make a step that starts another, to run beside the later steps until its executor ends.
+    """Run a step beside the later steps, until its executor ends.
 
-    Its failure fails that executor as a whole, in an `ExceptionGroup`, past the executor's own
-    handlers. It is never paused or skipped::
+    If the step fails, the whole executor fails with an `ExceptionGroup`, and the executor's own
+    handlers are not called. The step is never paused or skipped::
 
         CommandExecutor(background(keep_alive), erase, write, verify)
 
@@ -200,10 +200,10 @@ def background(step: Step) -> Step:
 
 
 def wiretap(step: Step) -> Step:
-    """Make a step that starts another on the side, to watch the chain without affecting it.
+    """Run a step on the side, to watch the chain without affecting it.
 
-    The chain goes on at once, and a failure is only logged. The run waits for it before it ends.
-    It is never paused or skipped.
+    The chain goes on at once, and a failure of the step is only logged. The outermost run waits
+    for the step before it ends. The step is never paused or skipped.
 
     Args:
         step: Any step or block. It gets a snapshot of the context.
@@ -218,7 +218,7 @@ def wiretap(step: Step) -> Step:
         cursor, cleanup = parent.child(Section("wiretap")), parent.cleanup
         work = partial(run_in_nursery, cursor, snapshot, [Entry(step, None, 0)])
         try:
-            # This task is outside the shield of the finally block that started it.
+            # A finally block started this task, but outside its shield, so the task needs a copy.
             if cleanup is not None and cleanup.wiretaps is cursor.wiretaps:
                 await cleanup.shield.copy().protect("a wiretap in a finally block", work)
             else:

@@ -19,7 +19,7 @@ class Box:
 
 
 def lay_out(spans: list[Span], most_rows: int) -> dict[Span, Box]:
-    """Boxes never cross, so commands side by side keep their insides apart.
+    """Boxes never overlap, so the steps of commands that run side by side stay apart.
 
     Past `most_rows`, spans share the last row. A parent must come before its children.
     """
@@ -27,12 +27,12 @@ def lay_out(spans: list[Span], most_rows: int) -> dict[Span, Box]:
     inside: dict[Span | None, list[Box]] = {}
     for span, box in boxes.items():
         inside.setdefault(span.host if span.host in boxes else None, []).append(box)
-    for span, box in reversed(boxes.items()):  # Sizes go from the inside out,
+    for span, box in reversed(boxes.items()):  # Sizes go from the inside out.
         if children := inside.get(span):
             box.height = min(1 + _pack(children, most_rows), most_rows)
             box.end = max(box.end, *(child.end for child in children))
     _pack(inside.get(None, []), most_rows)
-    for span, box in boxes.items():  # and places from the outside in.
+    for span, box in boxes.items():  # Places go from the outside in.
         for child in inside.get(span, ()):
             child.row = min(box.row + 1 + child.row, most_rows - 1)
     return boxes

@@ -46,19 +46,37 @@ def trace_with_opentelemetry(
         with trace_with_opentelemetry(bath.processor):
             await bath.request(b"IN_PV_00")
 
+    A command's span begins at submission, and its event `started` ends the wait. While the span is
+    open, traffic adds the events `sent`, `received` and `discarded`.
+
+    An abort or a timeout sets the status `ERROR`, with the error's message, and `error.type`, the
+    error's full class name, on every span that it ends. The exception is recorded once in a trace,
+    on the innermost of those spans. A cancellation is not an error.
+
+    The spans `halted`, `halt cleared` and `device state` have no length. A span is exported only
+    when it ends, so a span as long as the halt would hide the halt while it matters.
+
+    The other attributes all begin with "trio_commands.":
+
+    - "processor", on all but steps: the processor's name.
+    - "priority", on commands. Also "urgent", "read_only", "exclusive" and "reserves", if true.
+    - "result", on commands, recoveries and steps: finished, cancelled, skipped, aborted or
+      watchdog. Also "halted", if the work ended with `Halted`.
+    - "reason" on halts, "state" on states, and "size" and "fate" on traffic.
+
     Args:
-        processor: The one to trace. For a device, pass `device.processor`.
+        processor: The processor to trace. For a device, pass `device.processor`.
         tracer_provider: Where the spans go. By default, OpenTelemetry's global provider.
 
     Returns:
-        A context manager. Leaving it, or its `close()`, stops new spans. Open ones still end.
+        A context manager. Leaving it, or its `close()`, stops new spans. Open spans still end.
 
     Raises:
         ImportError: The `otel` extra is not installed.
         TypeError: `processor` is not a `CommandProcessor`.
     """
     if not isinstance(processor, CommandProcessor):
-        raise TypeError(f"processor must be one, such as device.processor, not {processor!r}")
+        raise TypeError(f"expected a processor, such as device.processor, not {processor!r}")
     spans, stack = _Spans(processor, tracer_provider), ExitStack()
     stack.callback(spans.stop)
     stack.enter_context(observe(spans))
@@ -66,10 +84,11 @@ def trace_with_opentelemetry(
 
 
 class _Spans(Tracer):
-    """An observer. It is called in the contextvars of the work that it hears about.
+    """The observer that makes the spans.
 
-    So the current span is the right parent, and the span that it makes current is the parent of
-    whatever the work itself traces. That holds for commands side by side too.
+    An observer is called in the contextvars of the work that it hears about. So the current span
+    is the right parent for a new span, and a span that we make current becomes the parent of
+    whatever the work itself traces. This also holds for commands that run side by side.
     """
 
     def __init__(self, processor: CommandProcessor, provider: TracerProvider | None) -> None:
@@ -109,7 +128,6 @@ class _Spans(Tracer):
             self._open[event.parent_id].add_event(event.kind.name.lower(), attributes)
 
     def _add_moment(self, event: Event) -> None:
-        """A span is exported when it ends, so one as long as a halt would hide it meanwhile."""
         if self.is_active:
             state = event.detail
             what = {"state": state.name} if isinstance(state, enum.Enum) else {"reason": event.name}
@@ -130,11 +148,11 @@ class _Spans(Tracer):
             self._end(span, event)
 
     def _is_in_charge(self, event: Event) -> bool:
-        """With several processors traced, only one of us makes a step's span."""
+        """With several processors traced, only the first active observer makes a step's span."""
         if event.kind is not EventKind.STEP_STARTED:
             return self.is_active
-        rivals = (s for s in chain_observers.get() if isinstance(s, _Spans) and s.is_active)
-        return next(rivals, None) is self
+        tracers = (s for s in chain_observers.get() if isinstance(s, _Spans) and s.is_active)
+        return next(tracers, None) is self
 
     def _attributes(self, event: Event) -> dict[str, Any]:
         if event.kind is EventKind.STEP_STARTED:  # A step belongs to no processor.
@@ -167,7 +185,7 @@ class _Spans(Tracer):
 def _record_once(span: Span, error: Exception) -> None:
     """Record an error on the innermost span that it ends, and not again on those around it.
 
-    The error itself remembers, since it may cross processors and cannot be weakly referenced.
+    The trace's id is kept on the error, which may cross processors and has no weak references.
     """
     trace_id = span.get_span_context().trace_id
     new = [leaf for leaf in leaves(error) if vars(leaf).get(_RECORDED_IN) != trace_id]

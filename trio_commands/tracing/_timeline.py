@@ -45,7 +45,7 @@ class Timeline:
         Path("timeline.html").write_text(timeline.to_html(), encoding="utf-8")
 
     Args:
-        max_events: How many of the newest events to keep. What has not ended keeps its start.
+        max_events: How many of the newest events to keep. The start of unfinished work is kept too.
         wire: Also keep the first 64 bytes of each write and frame of a device, for the page and
             the Chrome trace. They may hold a password.
 
@@ -66,7 +66,10 @@ class Timeline:
         return len(self._marks)
 
     def __str__(self) -> str:
-        """A table for a terminal, with a row for each command, step, halt and device state."""
+        """A table with a row for each command, step, attempt, pause, halt and device state.
+
+        Control characters in names are escaped, so the table is safe to print on a terminal.
+        """
         return to_table(self._spans())
 
     @contextmanager
@@ -102,6 +105,8 @@ class Timeline:
     def to_html(self) -> str:
         """Draw the timeline as a web page, with a lane for each processor.
 
+        Commands that run side by side get rows of their own. Past 64 rows, they share the last.
+
         Returns:
             The page's text. It needs no other file and no network. Save it as UTF-8.
         """
@@ -109,6 +114,9 @@ class Timeline:
 
     def to_chrome_trace(self) -> str:
         """Export the timeline for Perfetto, with a process for each lane.
+
+        Work that runs side by side is on separate threads, and traffic is instant events. Waits,
+        settling times, halts and states each have a track in their process.
 
         Returns:
             JSON text in the Trace Event format.
