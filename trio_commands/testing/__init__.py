@@ -4,6 +4,7 @@ from trio_commands.testing._cancel_everywhere import cancel_everywhere
 from trio_commands.testing._fake_device import FakeDevice
 from trio_commands.testing._faults import (
     Corrupt,
+    Deaf,
     Delay,
     Disconnect,
     Drop,
@@ -18,6 +19,7 @@ from trio_commands.testing._machine import TrioStateMachine, initialize, invaria
 
 __all__ = [
     "Corrupt",
+    "Deaf",
     "Delay",
     "Disconnect",
     "Drop",

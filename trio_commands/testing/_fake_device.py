@@ -4,30 +4,23 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from contextvars import copy_context
-from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import trio
 
-from trio_commands._common.callables import check_callable
-from trio_commands._common.calling import call_user
-from trio_commands._common.errors import is_cancellation
+from trio_commands._common.callables import check_callable, check_plain
 from trio_commands._common.quantities import check_flag
-from trio_commands._common.wakeup import Broadcast
-from trio_commands.devices import Datagrams, Framing
-from trio_commands.devices._protocol.framing import check_bytes, cutter_for
-from trio_commands.testing._faults import (
-    Corrupt,
-    Delay,
-    Disconnect,
-    Drop,
-    Duplicate,
-    Fault,
-    Noise,
-    Split,
+from trio_commands.devices import FrameTest, Framing
+from trio_commands.devices._protocol.framing import check_bytes
+from trio_commands.testing._fake_wire import (
+    Admit,
+    Backend,
+    ChannelConnection,
+    Connection,
+    StreamConnection,
 )
-from trio_commands.testing._guest import report_crash
+from trio_commands.testing._faults import Deaf, Fault, check_fault
+from trio_commands.testing._peers import Model, Peer
 
 
 class FakeDevice:
@@ -37,31 +30,39 @@ class FakeDevice:
         meter.inject(Delay(1.5))
 
     Args:
-        respond: Called with each request, plain or async. It returns a frame, a list of frames,
-            or None for no reply.
+        respond: Called with each request as it arrives. It returns a frame, a list of frames, or
+            None for no reply. If it is async, the next request waits for it.
         framing: The peer's own, so it decodes what the driver encodes.
         echo: Whether all that is written to it comes straight back.
+        gateway: Whether late replies come on the next connection, as from a gateway or a serial
+            port. Otherwise they end with their own.
 
     Attributes:
         received: Every request so far.
     """
 
     def __init__(
-        self, respond: Callable[[bytes], Any], framing: Framing, *, echo: bool = False
+        self,
+        respond: Callable[[bytes], Any],
+        framing: Framing,
+        *,
+        echo: bool = False,
+        gateway: bool = False,
     ) -> None:
         check_callable("respond", respond)
         self.received: list[bytes] = []
-        self._respond = respond
-        self._framing = framing
+        self._peer: Peer = Model(respond, framing)
         self._echo = check_flag("echo", echo)
-        self._faults: deque[Fault | None] = deque()
-        self._session: _Session | None = None  # The newest.
-        self._sessions: list[_Session] = []  # Those that may be open.
+        self._is_gateway = check_flag("gateway", gateway)
+        self._faults: deque[tuple[Fault | None, FrameTest | None]] = deque()
+        self._unqueued_fault: Admit = lambda request: None  # A trial puts its own here.
+        self._newest: Connection | None = None
+        self._connections: list[Connection] = []  # Those that a power cut may still affect.
         self._unread: list[bytes] = []
         self._is_powered = True
 
     async def connect(self) -> Any:
-        """A new connection, which is a new session: replies to an older one never reach it.
+        """A new connection. Without `gateway`, replies to an older one never reach it.
 
         Returns:
             A `trio.abc.Stream` or, with `Datagrams`, a `trio.abc.Channel`.
@@ -72,28 +73,28 @@ class FakeDevice:
         await trio.lowlevel.checkpoint()
         if not self._is_powered:
             raise ConnectionRefusedError("the fake device is powered off")
-        kind = _ChannelSession if isinstance(self._framing, Datagrams) else _StreamSession
-        self._session = session = kind(self)
-        self._sessions = [*(each for each in self._sessions if each.is_open), session]
+        backend = self._shared_backend() or Backend(self._peer)
+        kind = ChannelConnection if self._peer.has_datagrams else StreamConnection
+        self._newest = connection = kind(backend, self._admit, echo=self._echo)
+        self._connections = [*(each for each in self._connections if each.is_live), connection]
+        backend.serve(connection)
         while self._unread:
-            session.put(self._unread.pop(0))
-        return session
+            connection.put(self._unread.pop(0))
+        return connection
 
-    def inject(self, fault: Fault | None) -> None:
-        """Queue a fault. Each request takes one.
+    def inject(self, fault: Fault | None, *, when: FrameTest | None = None) -> None:
+        """Queue a fault. Each request takes the first that is meant for it.
 
         Args:
-            fault: What is to happen to its reply, or None for nothing.
+            fault: What is to happen to the request or its reply, or None for nothing.
+            when: A test of the request. By default, the fault is meant for any.
 
         Raises:
-            TypeError: It is not a fault.
+            TypeError: `fault` is not a fault, or `when` is not a plain function.
         """
-        if fault is not None and not isinstance(fault, Fault):
-            raise TypeError(
-                "a fault is Delay(s), Drop(), Split(at, s), Disconnect(), Noise(data), "
-                f"Corrupt(at), Duplicate() or None, not {fault!r}"
-            )
-        self._faults.append(fault)
+        if when is not None:
+            check_plain("when", when)
+        self._faults.append((check_fault(fault), when))
 
     def emit(self, frame: bytes) -> None:
         """Send a frame that nobody asked for. With no connection, it is lost.
@@ -101,9 +102,9 @@ class FakeDevice:
         Args:
             frame: It is encoded by the framing.
         """
-        data = self._framing.encode(frame)
-        if self._session is not None:
-            self._session.put(data)
+        data = self._peer.encode(frame)
+        if self._newest is not None:
+            self._newest.put(data)
 
     def emit_bytes(self, data: bytes) -> None:
         """Send bytes as they are. With no connection they wait for the next, as in a serial port.
@@ -112,173 +113,40 @@ class FakeDevice:
             data: Noise, half a frame, or anything else.
         """
         data = check_bytes("data", data)
-        if self._session is not None and self._session.is_open:
-            self._session.put(data)
+        if self._newest is not None and self._newest.is_open:
+            self._newest.put(data)
         else:
             self._unread.append(data)
 
     def power_off(self) -> None:
-        """Break all connections, and refuse new ones until `power_on`."""
+        """Break all connections, forget all work, and refuse to connect until `power_on`."""
         self._is_powered = False
-        for session in self._sessions:
-            if session.is_open:
-                session.end(trio.BrokenResourceError("the fake device was powered off"))
+        for connection in self._connections:
+            if connection.is_open:
+                connection.end(trio.BrokenResourceError("the fake device was powered off"))
+        for connection in self._connections:
+            connection.backend.stop()
 
     def power_on(self) -> None:
         """Accept connections again."""
         self._is_powered = True
 
+    def _shared_backend(self) -> Backend | None:
+        """A gateway's. One from an earlier Trio run will not do, as its times mean nothing now."""
+        if not self._is_gateway or self._newest is None:
+            return None
+        backend = self._newest.backend
+        return backend if backend.clock is trio.lowlevel.current_clock() else None
 
-class _Request(NamedTuple):
-    frame: bytes
-    fault: Fault | None
-    arrived_at: float
+    def _admit(self, request: bytes) -> Fault | None:
+        fault = self._fault_for(request)
+        if not isinstance(fault, Deaf):
+            self.received.append(request)
+        return fault
 
-
-class _Session(trio.abc.AsyncResource):
-    """The driver's end of one connection.
-
-    `connect()` is given no nursery, so a system task answers, and lives only while there is work.
-    """
-
-    def __init__(self, device: FakeDevice) -> None:
-        self._device = device
-        self._cutter = cutter_for(device._framing)
-        self._requests: deque[_Request] = deque()
-        self._output: deque[bytes] = deque()
-        self._has_output = Broadcast()
-        self._held: list[bytes] | None = None  # Events, which must not land inside a split reply.
-        self._answering: trio.CancelScope | None = None
-        self._ending: Exception | None = None
-        self._crash: BaseException | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self._ending is None
-
-    async def aclose(self) -> None:
-        self.end(trio.ClosedResourceError("this connection was closed"))
-        await trio.lowlevel.checkpoint()
-
-    def put(self, data: bytes) -> None:
-        if self._held is not None:
-            self._held.append(data)
-        elif self.is_open and (data or isinstance(self, _ChannelSession)):
-            self._output.append(data)
-            self._has_output.wake()
-
-    async def _take_in(self, data: bytes) -> None:
-        await trio.lowlevel.checkpoint()
-        if self._ending is not None:
-            raise self._ending.with_traceback(None)
-        device = self._device
-        if device._echo:
-            self.put(data)
-        frames = list(self._cutter.feed(data))
-        if self._cutter.spacing:  # A silence follows each write.
-            frames += [frame for _, frame, _ in self._cutter.after_silence()]
-        for frame in frames:
-            device.received.append(frame)
-            fault = device._faults.popleft() if device._faults else None
-            self._requests.append(_Request(frame, fault, trio.current_time()))
-        if self._requests and self._answering is None:
-            self._answering = scope = trio.CancelScope()
-            trio.lowlevel.spawn_system_task(self._answer_all, scope, context=copy_context())
-
-    async def _wait_for_output(self) -> bool:
-        """False at the end."""
-        await trio.lowlevel.checkpoint()
-        while self.is_open and not self._output:
-            await self._has_output.wait()
-        if isinstance(self._ending, trio.ClosedResourceError):
-            raise self._ending.with_traceback(None)
-        if not self._output and self._crash is not None:
-            raise trio.BrokenResourceError(f"respond() raised {self._crash!r}") from self._crash
-        return bool(self._output)
-
-    def end(self, ending: Exception) -> None:
-        self._ending = ending
-        self._has_output.wake()
-        if self._answering is not None:
-            self._answering.cancel()
-
-    async def _answer_all(self, scope: trio.CancelScope) -> None:
-        with scope:
-            try:
-                while self._requests and self._ending is None:
-                    await self._answer(*self._requests.popleft())
-            except BaseException as crash:  # `pytest.fail` too, or Trio would blame itself.
-                if is_cancellation(crash):
-                    raise
-                report_crash(crash)  # A driver would take it for a lost connection, and go on.
-                self._crash = crash
-                self.end(trio.BrokenResourceError("the fake device's respond() raised"))
-        self._answering = None
-
-    async def _answer(self, request: bytes, fault: Fault | None, arrived_at: float) -> None:
-        reply = await call_user(self._device._respond, request)
-        frames = [] if reply is None else reply if isinstance(reply, (list, tuple)) else [reply]
-        parts = [self._device._framing.encode(frame) for frame in frames]
-        if self._cutter.joins_writes:
-            parts = [b"".join(parts)]
-        for number, part in enumerate(await self._spoil(parts, fault, arrived_at)):
-            if number and self._cutter.spacing:
-                await trio.sleep(2 * self._cutter.spacing)
-            self.put(part)
-
-    async def _spoil(self, parts: list[bytes], fault: Fault | None, at: float) -> list[bytes]:
-        """Returns what is left to send."""
-        first = parts[0] if parts else b""
-        match fault:
-            case Drop():
-                return []
-            case Disconnect():
-                self.end(trio.BrokenResourceError("the fake device hung up"))
-            case Delay(seconds):
-                await trio.sleep_until(at + seconds)
-            case Noise(data):
-                return [data, *parts]
-            case Duplicate():
-                return parts * 2
-            case Corrupt(index) if any(parts):
-                return _with_byte_flipped(parts, index)
-            case Split(index, seconds) if parts:
-                self.put(first[:index])
-                self._held = held = list[bytes]()
-                await trio.sleep(seconds)
-                self._held = None
-                return [first[index:], *parts[1:], *held]
-        return parts
-
-
-def _with_byte_flipped(parts: list[bytes], index: int) -> list[bytes]:
-    whole = bytearray().join(parts)
-    whole[index % len(whole)] ^= 0xFF
-    bounds = accumulate(map(len, parts), initial=0)
-    return [bytes(whole[start:end]) for start, end in pairwise(bounds)]
-
-
-class _StreamSession(_Session, trio.abc.Stream):
-    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        await self._take_in(bytes(data))
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await trio.lowlevel.checkpoint()
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        await self._wait_for_output()
-        data = b"".join(self._output)
-        self._output.clear()
-        if max_bytes is not None and len(data) > max_bytes:
-            self._output.append(data[max_bytes:])
-        return data[:max_bytes]
-
-
-class _ChannelSession(_Session, trio.abc.Channel[bytes]):
-    async def send(self, value: bytes) -> None:
-        await self._take_in(value)
-
-    async def receive(self) -> bytes:
-        if not await self._wait_for_output():
-            raise trio.EndOfChannel
-        return self._output.popleft()
+    def _fault_for(self, request: bytes) -> Fault | None:
+        for number, (fault, when) in enumerate(self._faults):
+            if when is None or when(request):
+                del self._faults[number]
+                return fault
+        return self._unqueued_fault(request)

@@ -1,4 +1,4 @@
-"""What can go wrong with a reply."""
+"""What can go wrong with a request, or with its reply."""
 
 from __future__ import annotations
 
@@ -84,7 +84,21 @@ class Duplicate:
     """The reply comes twice."""
 
 
-Fault = Delay | Drop | Split | Disconnect | Noise | Corrupt | Duplicate
+@dataclass(frozen=True)
+class Deaf:
+    """The request is lost on its way, so it is neither carried out nor in `received`."""
+
+
+Fault = Delay | Drop | Split | Disconnect | Noise | Corrupt | Duplicate | Deaf
+
+
+def check_fault(fault: object) -> Fault | None:
+    if fault is not None and not isinstance(fault, Fault):
+        raise TypeError(
+            "a fault is Delay(s), Drop(), Split(at, s), Disconnect(), Noise(data), "
+            f"Corrupt(at), Duplicate(), Deaf() or None, not {fault!r}"
+        )
+    return fault
 
 
 def faults(*, max_seconds: float = 10, dirty: bool = False) -> st.SearchStrategy[Fault | None]:
@@ -92,8 +106,8 @@ def faults(*, max_seconds: float = 10, dirty: bool = False) -> st.SearchStrategy
 
     Args:
         max_seconds: The longest delay.
-        dirty: Draw `Noise`, `Corrupt` and `Duplicate` too. Only a driver whose frames have a
-            check and a tag can survive those.
+        dirty: Draw `Noise`, `Corrupt`, `Duplicate` and `Deaf` too. To survive those, a driver
+            needs frames with a check and a tag, and a reply to every request.
     """
     check_duration("max_seconds", max_seconds)
     seconds = st.integers(1, 40).map(lambda fortieths: max_seconds * fortieths / 40)
@@ -101,6 +115,7 @@ def faults(*, max_seconds: float = 10, dirty: bool = False) -> st.SearchStrategy
         st.builds(Noise, st.binary(min_size=1, max_size=8)),
         st.builds(Corrupt, st.integers(0, 63)),
         st.builds(Duplicate),
+        st.builds(Deaf),
     ]
     return st.one_of(
         st.none(),
