@@ -1,6 +1,13 @@
 """Property-test Trio code in virtual time. Needs the `testing` extra."""
 
+try:
+    import hypothesis  # noqa: F401
+except ImportError as error:
+    error.add_note("trio_commands.testing needs the `testing` extra of trio-commands")
+    raise
+
 from trio_commands.testing._cancel_everywhere import cancel_everywhere
+from trio_commands.testing._explore import explore
 from trio_commands.testing._fake_device import FakeDevice
 from trio_commands.testing._faults import (
     Corrupt,
@@ -16,6 +23,7 @@ from trio_commands.testing._faults import (
 )
 from trio_commands.testing._invariants import check_invariants
 from trio_commands.testing._machine import TrioStateMachine, initialize, invariant, rule
+from trio_commands.testing._trial import Trial
 
 __all__ = [
     "Corrupt",
@@ -28,9 +36,11 @@ __all__ = [
     "Fault",
     "Noise",
     "Split",
+    "Trial",
     "TrioStateMachine",
     "cancel_everywhere",
     "check_invariants",
+    "explore",
     "faults",
     "initialize",
     "invariant",

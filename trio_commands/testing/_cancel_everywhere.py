@@ -5,22 +5,17 @@ from __future__ import annotations
 import inspect
 from collections.abc import Awaitable, Callable
 
-import outcome
-import trio
-from trio.lowlevel import Task
+from hypothesis import strategies as st
+from outcome import Error, Outcome, capture
 
 from trio_commands._common.callables import check_callable, check_plain, name_of
 from trio_commands._common.errors import add_note, reraise
-from trio_commands.testing._guest import DEADLOCK_AFTER, MAX_STEPS, GuestRun, Limits
-from trio_commands.testing._stuck import whereabouts
+from trio_commands.testing._guest import DEADLOCK_AFTER, MAX_STEPS, Limits
+from trio_commands.testing._plans import Kind, Moment, Plan
+from trio_commands.testing._searching import check_outside_trio, once
+from trio_commands.testing._trial import Run, Trial
 
-try:  # The kit's first import of Hypothesis.
-    from hypothesis import HealthCheck, Phase, given, settings
-    from hypothesis import strategies as st
-except ImportError as error:
-    error.add_note("trio_commands.testing needs the `testing` extra of trio-commands")
-    raise
-
+_STEPS = Kind.CANCEL, Moment.AFTER_STEP
 Scenario = Callable[[], Awaitable[object]]
 
 
@@ -60,73 +55,39 @@ def cancel_everywhere(
     check_callable("scenario", scenario)
     if check is not None:
         check_plain("check", check)
-    if trio.lowlevel.in_trio_run():
-        raise RuntimeError("cancel_everywhere starts its own Trio runs: call it from a plain test")
-    steps = _Trial(scenario, limits, cancel_at=None).run(check)
+    check_outside_trio("cancel_everywhere")
+
+    async def cancellable(trial: Trial) -> None:
+        with trial.cancellable():
+            await scenario()
+
+    def attempt(plan: Plan) -> None:
+        def perform(data: st.DataObject) -> None:
+            """A failure is kept from Hypothesis, which would run the scenario a second time."""
+            endings.append(capture(run.perform, cancellable, name_of(scenario), limits, data.draw))
+
+        run, endings = Run(plan, max_stall=0), list[Outcome[None]]()
+        try:
+            once(perform)
+            if isinstance(endings[0], Error):
+                reraise(endings[0].error)
+            if check is not None:
+                _call_check(check)
+        except BaseException as error:
+            add_note(error, "\n".join(run.story) or "in the undisturbed run")
+            raise
+
+    attempt(first := Plan())
+    steps = first.counts[_STEPS]
     for step in range(1, steps + 1):
-        _Trial(scenario, limits, cancel_at=step).run(check)
+        attempt(Plan({(_STEPS, step): 0}))
     return steps + 1
 
 
-class _Trial(trio.abc.Instrument):
-    def __init__(self, scenario: Scenario, limits: Limits, cancel_at: int | None) -> None:
-        self._scenario = scenario
-        self._limits = limits
-        self._cancel_at = cancel_at
-        self._steps = 0
-        self._note = "in the undisturbed run"
-
-    def run(self, check: Callable[[], object] | None) -> int:
-        try:
-            _with_the_same_seed(self._run_in_trio)
-            verdict = None if check is None else check()
-            if inspect.iscoroutine(verdict):
-                verdict.close()
-                raise TypeError("check gave a coroutine, and nothing would await it: make it plain")
-            if verdict is False:
-                raise AssertionError("check() returned False")
-        except BaseException as error:
-            add_note(error, self._note)
-            raise
-        return self._steps
-
-    def after_task_step(self, task: Task) -> None:
-        self._steps += 1
-        if self._steps == self._cancel_at:
-            self._note = f"cancelled at step {self._steps}, at {whereabouts(self._task)}"
-            self._scope.cancel()
-
-    def _run_in_trio(self) -> None:
-        guest = GuestRun(self._main, self._limits)
-        guest.run_until(lambda: False, name_of(self._scenario))
-        if isinstance(guest.ending, outcome.Error):
-            reraise(guest.ending.error)
-
-    async def _main(self) -> None:
-        self._task = trio.lowlevel.current_task()
-        trio.lowlevel.add_instrument(self)
-        try:
-            with trio.CancelScope() as self._scope:
-                await self._scenario()
-        finally:
-            trio.lowlevel.remove_instrument(self)
-
-
-def _with_the_same_seed(fn: Callable[[], None]) -> None:
-    """Trio has no public seed, but lets Hypothesis set it, to the same value for each example."""
-    endings: list[outcome.Outcome[None]] = []
-    _once(lambda: endings.append(outcome.capture(fn)))
-    if isinstance(endings[0], outcome.Error):
-        reraise(endings[0].error)
-
-
-@settings(
-    max_examples=1,
-    phases=[Phase.generate],
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(_=st.none())
-def _once(fn: Callable[[], None], _: None) -> None:
-    fn()
+def _call_check(check: Callable[[], object]) -> None:
+    verdict = check()
+    if inspect.iscoroutine(verdict):
+        verdict.close()
+        raise TypeError("check gave a coroutine, and nothing would await it: make it plain")
+    if verdict is False:
+        raise AssertionError("check() returned False")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import trio
 
 from trio_commands._common.callables import check_callable, check_plain
 from trio_commands._common.quantities import check_flag
-from trio_commands.devices import FrameTest, Framing
+from trio_commands.devices import Datagrams, FrameTest, Framing
 from trio_commands.devices._protocol.framing import check_bytes
 from trio_commands.testing._fake_wire import (
     Admit,
@@ -21,6 +22,7 @@ from trio_commands.testing._fake_wire import (
 )
 from trio_commands.testing._faults import Deaf, Fault, check_fault
 from trio_commands.testing._peers import Model, Peer
+from trio_commands.testing._replay import Replay
 
 
 class FakeDevice:
@@ -60,6 +62,39 @@ class FakeDevice:
         self._connections: list[Connection] = []  # Those that a power cut may still affect.
         self._unread: list[bytes] = []
         self._is_powered = True
+
+    @staticmethod
+    def replaying(
+        path: str | os.PathLike[str],
+        *,
+        ids: slice | None = None,
+        otherwise: Callable[[bytes], Any] | None = None,
+    ) -> FakeDevice:
+        """A fake device that does what a real one did while `open_device(record=path)` ran.
+
+        A request gets the bytes that followed it in the recording, with the same delays, and so
+        does a new connection. Asked again, it gets the next that were recorded, and the last
+        repeat. Each write is one request, and is seen everywhere as it was on the wire.
+
+        Args:
+            path: The file. Every recording in it is used.
+            ids: Which bytes of a request differ from run to run, such as `slice(0, 2)` for Modbus
+                TCP. They are ignored in matching, and copied from a request into its reply.
+            otherwise: Called with a request that was not recorded. It returns the bytes to send,
+                or None. Without it, such a request is like a `respond` that raises `LookupError`.
+
+        Raises:
+            OSError: The file cannot be read.
+            TypeError: An argument has the wrong type.
+            ValueError: A line is bad, or a recording was made with `concurrency` above 1.
+        """
+        if ids is not None and not isinstance(ids, slice):
+            raise TypeError(f"ids must be a slice, such as slice(0, 2), not {ids!r}")
+        if otherwise is not None:
+            check_callable("otherwise", otherwise)
+        fake = FakeDevice(bytes, Datagrams())  # The recording takes the place of both.
+        fake._peer = Replay(path, ids or slice(0), otherwise)
+        return fake
 
     async def connect(self) -> Any:
         """A new connection. Without `gateway`, replies to an older one never reach it.

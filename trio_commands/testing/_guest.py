@@ -102,8 +102,8 @@ class GuestRun(trio.abc.Instrument):
             await main()
 
     def _note_ending(self, ending: outcome.Outcome[object]) -> None:
-        is_quiet = isinstance(ending, outcome.Value)
-        self.ending = outcome.Error(self._crash) if is_quiet and self._crash is not None else ending
+        """A crash cancels the run, so any other error may be only the result of that."""
+        self.ending = ending if self._crash is None else outcome.Error(self._crash)
 
     def _step_until(self, is_done: Callable[[], object], what: str, limits: Limits) -> str | None:
         """Returns what is wrong, if it cannot get there."""

@@ -1,0 +1,214 @@
+"""`explore` finds each planted bug, blames nothing that is mended, and tells the story."""
+
+import math
+import re
+from contextlib import suppress
+from functools import partial
+
+import pytest
+import trio
+from hypothesis import assume, settings
+from hypothesis import strategies as st
+from hypothesis.database import InMemoryExampleDatabase
+
+from tests.testing import bugs
+from trio_commands.testing import Deaf, Drop, FakeDevice, cancel_everywhere, explore
+
+pytestmark = pytest.mark.usefixtures("caplog")  # Faults are logged.
+STALL = r"the clock jumped .*"
+STORIES = {
+    bugs.finally_with_no_shield: r"the block was cancelled .* at finally_with_no_shield.*",
+    bugs.await_between_acquire_and_try: r"the block was cancelled .*",
+    bugs.lost_wake_up: STALL,
+    bugs.log_closed_before_its_sampler_stops: STALL,
+    bugs.item_handed_to_a_cancelled_waiter: r"the block was cancelled at step \d+, at take",
+    bugs.locks_in_opposite_orders: STALL,
+    bugs.cleanup_skipped_in_a_back_off: r"request \d, b'read', got .*\nthe block was .* > read",
+}
+
+
+def story_of(scenario, kind=(AssertionError, ExceptionGroup), **options):
+    """Without its heading, times and files."""
+    with pytest.raises(kind) as caught:
+        explore(scenario, **{"seed": 0} | options)
+    [note] = caught.value.__notes__
+    return re.sub(r"  after \S+ s, |\S+\.py:\d+ in ", "", note).splitlines()
+
+
+@pytest.mark.parametrize("bug", bugs.BUGS)
+def test_the_bug_is_found_and_its_story_has_nothing_to_spare(bug):
+    _, *story = story_of(partial(bug, is_mended=False))
+    told = "\n".join(line for line in story if "was raised at" not in line)
+    assert re.fullmatch(STORIES[bug], told)
+
+
+@pytest.mark.parametrize("bug", bugs.BUGS)
+def test_its_mended_twin_passes(bug):
+    assert 100 <= explore(partial(bug, is_mended=True), runs=100, seed=0) <= 110
+
+
+def test_the_first_run_is_undisturbed_and_its_failure_is_raised_as_it_is():
+    async def scenario(trial):
+        raise OSError(trial.draw(st.integers(3, 9)))
+
+    assert story_of(scenario, OSError) == ["in the undisturbed run:", "the scenario drew 3"]
+
+
+def test_the_order_of_tasks_varies():
+    async def scenario(trial):
+        async def arrive(number):
+            order.append(number)
+
+        order = []
+        async with trio.open_nursery() as nursery:
+            for number in range(3):
+                nursery.start_soon(arrive, number)
+        orders.add(tuple(order))
+
+    orders = set()
+    explore(scenario, runs=60, seed=0)
+    assert len(orders) == 6
+
+
+@pytest.mark.parametrize("max_stall", [0, 0.5])
+def test_the_clock_jumps_by_max_stall_at_most(max_stall):
+    async def scenario(trial):
+        for _ in range(4):
+            await trio.sleep(1)
+        lateness.add(round(trio.current_time() - 4, 9))
+
+    lateness = set()
+    explore(scenario, runs=50, max_stall=max_stall, seed=0)
+    assert (min(lateness), max(lateness)) == (0, max_stall)
+
+
+def test_one_block_is_cancelled_and_the_others_go_on():
+    async def scenario(trial):
+        async def work(name):
+            with trial.cancellable():
+                await trio.sleep(1)
+                done.add(name)
+
+        done = set()
+        async with trio.open_nursery() as nursery:
+            for name in "ab":
+                nursery.start_soon(work, name)
+        endings.add("".join(sorted(done)))
+
+    endings = set()
+    explore(scenario, runs=100, seed=0)
+    assert endings == {"", "a", "b", "ab"}
+
+
+def test_a_block_can_be_cancelled_before_its_first_line():
+    async def scenario(trial):
+        with trial.cancellable() as scope:
+            assert not scope.cancel_called
+
+    assert story_of(scenario)[1:] == ["the block was cancelled on entry, at scenario"]
+
+
+def test_a_retry_that_the_first_run_never_made_can_fail_too():
+    async def scenario(trial):
+        trial.inject_faults(fake := FakeDevice(bytes.upper, bugs.LINES), st.just(Drop()))
+        stream = await fake.connect()
+        for _ in range(2):
+            with trio.move_on_after(1):
+                await stream.send_all(b"a\n")
+                return await stream.receive_some()
+        raise TimeoutError
+
+    _, *story = story_of(scenario, TimeoutError)
+    assert story == ["request 1, b'a', got Drop()", "request 2, b'a', got Drop()"]
+
+
+def test_data_shrinks_and_may_be_rejected():
+    async def scenario(trial):
+        assume(number := trial.draw(st.integers(0, 999)))
+        assert number < 70
+
+    assert story_of(scenario)[1:] == ["the scenario drew 70"]
+
+
+def test_a_draw_that_hypothesis_stops_inside_a_write_is_no_failure():
+    async def scenario(trial):
+        never = st.just(Deaf()).filter(lambda fault: False)
+        trial.inject_faults(fake := FakeDevice(bytes.upper, bugs.LINES), never)
+        stream = await fake.connect()
+        try:
+            await stream.send_all(b"a\n")
+        finally:
+            assert fake.received == [b"a"]
+
+    assert explore(scenario, runs=20, seed=0) > 20
+
+
+def test_the_crash_of_a_fake_is_not_hidden_by_what_follows_from_it():
+    async def scenario(trial):
+        stream = await FakeDevice(lambda request: 1 / 0, bugs.LINES).connect()
+        try:
+            await stream.send_all(b"a\n")
+        finally:
+            raise OSError
+
+    assert story_of(scenario, ZeroDivisionError) == ["in the undisturbed run"]
+
+
+def test_a_seed_repeats_the_search_and_the_database_remembers_a_failure():
+    def runs_of(seed):
+        async def scenario(trial):
+            drawn.append(trial.draw(st.integers(0, 999)))
+            assert drawn[-1] % 10 != 7
+
+        drawn = []
+        with suppress(AssertionError):
+            explore(scenario, seed=seed)
+        return drawn
+
+    before = settings.get_current_profile_name()
+    settings.register_profile("keeping", database=InMemoryExampleDatabase(), derandomize=False)
+    settings.load_profile("keeping")
+    try:
+        assert runs_of(1) == runs_of(1) != runs_of(2)
+        smallest = runs_of(None)[-1]
+        assert runs_of(None)[:2] == [0, smallest]
+    finally:
+        settings.load_profile(before)
+
+
+def test_cancel_everywhere_names_the_line_of_the_task_and_not_of_its_nursery():
+    async def heat():
+        state.append("on")
+        await trio.sleep(1)
+        state.pop()
+
+    async def scenario():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(heat)
+
+    state = []
+    with pytest.raises(AssertionError) as caught:
+        cancel_everywhere(scenario, check=lambda: not state)
+    assert re.search(r"cancelled at step \d+, at \S+ in heat$", caught.value.__notes__[0], re.M)
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda trial: trial.inject_faults(print), "must be a FakeDevice"),
+        (lambda trial: trial.inject_faults(FakeDevice(print, bugs.LINES), Drop()), "a Hypothesis"),
+        (lambda trial: trial.draw([1, 2]), "must be a Hypothesis strategy"),
+    ],
+)
+def test_a_trial_refuses_the_wrong_type(misuse, message):
+    async def scenario(trial):
+        misuse(trial)
+
+    with pytest.raises(TypeError, match=message):
+        explore(scenario)
+
+
+@pytest.mark.parametrize("options", [{"runs": 0}, {"max_stall": -1}, {"max_stall": math.inf}])
+def test_a_bad_number_is_refused(options):
+    with pytest.raises(ValueError, match=f"{next(iter(options))} must be"):
+        explore(print, **options)
