@@ -11,17 +11,19 @@ from unittest.mock import patch
 
 import trio
 
-from trio_commands.devices import DeviceState, Exchange
+from trio_commands.devices import AwaitReply, DeviceState, Exchange
+from trio_commands.devices._io.requests import Requester
+from trio_commands.devices._protocol import entries
 from trio_commands.devices._protocol.core import Core
+from trio_commands.devices._protocol.entries import Entry, Reply, Request, always
 from trio_commands.devices._protocol.errors import Broken
-from trio_commands.devices._protocol.ledger import OVER, OWED, QUEUED, Request, always
-from trio_commands.devices._protocol.probing import Prober
+from trio_commands.devices._protocol.link import OPEN
+from trio_commands.devices._protocol.resync import policy_of
 from trio_commands.devices._protocol.vocabulary import (
     Cancel,
     Deliver,
     Fate,
     HangUp,
-    Link,
     Report,
     Sent,
     Settings,
@@ -49,48 +51,48 @@ class Kept(NamedTuple):
 class Call:
     """A request or a send, as its caller sees it."""
 
-    def __init__(self, harness, request):
-        self._harness, self._request = harness, request
+    def __init__(self, harness, entry):
+        self._harness, self._entry = harness, entry
         self.made_at = harness.now
 
     @property
     def frames(self):
-        return list(self._request.frames)
+        return list(self._entry.reply.frames)
 
     @property
     def error(self):
-        error = self._request.error
+        error = self._entry.reply.error
         return trio.BrokenResourceError(str(error)) if isinstance(error, Broken) else error
 
     @property
     def stage(self):
         """One of "queued", "awaited", "owed" and "over"."""
-        return {QUEUED: "queued", OWED: "owed", OVER: "over"}.get(self._request.stage, "awaited")
+        return self._entry.stage.name.lower()
 
     @property
     def is_done(self):
         """Whether its caller may return: it has its whole reply or, if it wants none, is sent."""
-        request = self._request
-        return request.is_answered if request.expects_reply else request.is_sent
+        entry = self._entry
+        return entry.is_answered if entry.request.expects_reply else entry.is_sent
 
     @property
     def is_sent(self):
         """Whether its write has ended, and its echo has come if one is due."""
-        return self._request.is_sent
+        return self._entry.is_sent
 
     @property
     def is_cancelled(self):
         """For an urgent request."""
-        return self._request in self._harness._cancelled
+        return self._entry in self._harness._cancelled
 
     @property
     def has_heard_bytes(self):
         """Whether anything has arrived since its write, or since the echo of that write."""
-        return self._request.mark < self._harness._core.cutter.end
+        return self._entry.mark < self._harness._core.reader.cutter.end
 
     def abandon(self, deadline):
         """Its caller goes. `deadline` is when its command was to time out."""
-        self._harness._tell(Core.abandon, self._request, self._harness.now, deadline)
+        self._harness._tell(Core.abandon, self._entry, self._harness.now, deadline)
 
 
 class Conversation:
@@ -98,43 +100,41 @@ class Conversation:
 
     def __init__(self, harness, prompt):
         self._harness, self._deadline = harness, inf
-        driver = SimpleNamespace(core=harness._core, act=harness._act, log=lambda *_: None)
-        driver.abandon = lambda request: Call(harness, request).abandon(self._deadline)
-        self._exchange = Exchange(driver, None, prompt)
+        logbook = SimpleNamespace(log=lambda *_: None)
+        driver = SimpleNamespace(core=harness._core, act=harness._act, label="", logbook=logbook)
+        requester = Requester(driver, None, None)
+        requester.abandon = lambda entry: Call(harness, entry).abandon(self._deadline)
+        self._exchange = Exchange(driver, None, requester, entries.Conversation(prompt=prompt))
+        self._exchange._handle = None
 
     def send(self, payload, *, accept=None, is_last=None):
         """A `Call`, or None if the send would have to wait."""
-        harness, request = self._harness, self._harness._make(payload, accept, is_last)
-        if not self._admits(request):
+        if (request := self._admit(self._harness._make(payload, accept, is_last))) is None:
             return None
         with self._clock():
-            self._exchange._before_writing(request)
-        harness._tell(Core.submit, request, harness.now)
-        return Call(harness, request)
+            return self._start(Core.submit, self._exchange._add_send(request, is_retry=False))
 
     def listen(self):
         """Expect frames that no send has declared. None if that would have to wait."""
-        exchange, harness, last = self._exchange, self._harness, self._exchange._last_sent
-        request = Request(None, last and last.tag, last and last.accept, None)
-        if not self._admits(request):
+        exchange, last = self._exchange, self._exchange._last_sent
+        request = Request(b"", last and last.tag, last and last.accept, is_listener=True)
+        if (request := self._admit(request)) is None:
             return None
-        exchange._session = harness._core.session
-        exchange._requests.append(request)
-        harness._tell(Core.listen, request, harness.now)
-        return Call(harness, request)
+        exchange._session = self._harness._core.link.session
+        return self._start(Core.listen, exchange._add(request))
 
     def receive(self):
         """The next frame, or None if none has come. It raises as `Exchange.receive` does."""
-        requests = self._exchange._requests
-        while requests:
+        parts = self._exchange._parts
+        while parts:
             try:
-                self._exchange._next_frame(requests[0]).send(None)
+                self._exchange._next_frame(parts[0]).send(None)
             except BlockingIOError:
                 break
             except StopIteration as end:
                 if end.value is not None:
                     return end.value
-                requests.popleft()
+                parts.popleft()
         return None
 
     def close(self):
@@ -147,11 +147,16 @@ class Conversation:
         with self._clock():
             self._exchange._close(is_cut_short=True)
 
-    def _admits(self, request):
+    def _admit(self, request):
         self._exchange._check_usable()
-        request.waiter = SimpleNamespace(wake=lambda: None, wait=_would_wait)
-        request.is_from_on_connect = self._harness.is_on_connect_due
-        return self._harness._admits(self._exchange._adopt(request))
+        request = self._exchange._adopt(request)
+        request = request._replace(is_from_on_connect=self._harness.is_on_connect_due)
+        return request if self._harness._admits(request) else None
+
+    def _start(self, method, part):
+        part.entry.reply.waiter = SimpleNamespace(wake=lambda: None, wait=_would_wait)
+        self._harness._tell(method, part.entry, self._harness.now)
+        return Call(self._harness, part.entry)
 
     def _clock(self):
         return patch.object(trio, "current_time", lambda: self._harness.now)
@@ -164,14 +169,13 @@ def _would_wait():
 class Harness:
     """`settings` are those of `open_device`, but with `has_on_connect` for `on_connect`."""
 
-    def __init__(self, framing, *, now=0, **settings):
+    def __init__(self, framing, *, now=0, resync=None, **settings):
         self.now = now
         self.is_connected = False
         self.events = []
         self.discards = []  # Bytes, and why: "late", "stale", "stray", "unfinished" and so on.
         self._cancelled = set()
-        self._core = Core(Settings(framing, **settings))
-        self._prober = Prober(self._core)
+        self._core = Core(Settings(framing, policy=policy_of(resync or AwaitReply()), **settings))
 
     def _tell(self, method, *args):
         method(self._core, *args)
@@ -179,7 +183,7 @@ class Harness:
 
     def _act(self):
         core = self._core
-        while core.backlog is not None:
+        while core.reader.backlog is not None:
             core.work_off(self.now)
         while core.actions:
             match core.actions.popleft():
@@ -187,8 +191,8 @@ class Harness:
                     self.is_connected = False
                 case Deliver(event):
                     self.events.append(event)
-                case Cancel(request):
-                    self._cancelled.add(request)
+                case Cancel(entry):
+                    self._cancelled.add(entry)
                 case Report(data, fate) if fate not in (Fate.REPLY, Fate.EVENT, Fate.ECHO):
                     self.discards.append((data, fate.name.lower()))
 
@@ -196,7 +200,7 @@ class Harness:
 
     def connect(self):
         self.is_connected = True
-        self._core.connected(self.now, may_be_dead=True)
+        self._core.connected(self.now, lambda: Sent.PART, may_be_dead=True)
         self._act()
 
     def hang_up(self, sent="all or nothing"):
@@ -233,12 +237,15 @@ class Harness:
     def submit(self, payload, *, accept=None, is_last=always, has_reply=True, urgent=False):
         """A `Call`, or None if its caller would have to wait."""
         request = self._make(payload, accept, is_last if has_reply else None)
-        request.expects_reply, request.is_urgent = has_reply, urgent
-        request.is_from_on_connect = not urgent and self.is_on_connect_due
+        request = request._replace(
+            expects_reply=has_reply,
+            is_urgent=urgent,
+            is_from_on_connect=not urgent and self.is_on_connect_due,
+        )
         if not self._admits(request):
             return None
-        self._tell(Core.submit, request, self.now)
-        return Call(self, request)
+        self._tell(Core.submit, entry := Entry(request, Reply()), self.now)
+        return Call(self, entry)
 
     def exchange(self, prompt=None):
         return Conversation(self, prompt)
@@ -250,19 +257,19 @@ class Harness:
 
     def _admits(self, request):
         core = self._core
-        if core.link is not Link.OPEN:
+        if core.link.phase is not OPEN:
             return False
         if request.is_urgent:
             self._tell(Core.make_way, request, self.now, lambda other: False)
-            if core.link is not Link.OPEN:
-                self._tell(Core.cancel_rivals, request)
-            return core.link is Link.OPEN
+            if core.link.phase is not OPEN:
+                self._tell(lambda core: core.ledger.cancel_rivals())
+            return core.link.phase is OPEN
         is_ready = core.state is DeviceState.READY or request.is_from_on_connect
         is_refused = self.tag_state(request.tag) == "resting"
-        return is_ready and core.is_clear_for(request) and not is_refused
+        return is_ready and core.ledger.is_clear_for(request) and not is_refused
 
     def reconnect(self):
-        self._tell(Core.drop, self.now, "on purpose")
+        self._tell(Core.drop, self.now, HangUp("on purpose"))
 
     def assume_in_sync(self):
         self._tell(Core.assume_in_sync, self.now)
@@ -271,19 +278,17 @@ class Harness:
 
     @property
     def is_on_connect_due(self):
-        core = self._core
-        return core.link is Link.OPEN and core.needs_on_connect and not core.is_out_of_step
+        return self._core.is_on_connect_due
 
     def end_on_connect(self):
-        self._tell(Core.on_connect_ran, self._core.session, self.now)
+        self._tell(Core.on_connect_ran, self._core.link.session, self.now)
 
     @property
     def is_probe_due(self):
-        return self.now >= self._prober.due_at
+        return self.now >= self._core.probe_due_at
 
     def probe(self):
-        self._prober.probe(self.now)
-        self._act()
+        self._tell(Core.probe, self.now, Reply())
 
     # What can be seen
 
@@ -294,24 +299,32 @@ class Harness:
     @property
     def link(self):
         """One of "down", "listening", "open", "leaving" and "cut"."""
-        return self._core.link.name.lower()
+        return self._core.link.phase.name.lower()
 
     def tag_state(self, tag):
         """One of "free", "busy", "stuck" and "resting"."""
-        return self._core.ledger.state_of(tag, self.now).name.lower()
+        ledger = self._core.ledger
+        if ledger.rests.is_resting(tag, self.now):
+            return "resting"
+        if tag not in ledger.lanes:
+            return "free"
+        return "stuck" if ledger.is_stuck(tag, self.now) else "busy"
 
     @property
     def queued(self):
-        return [request.data for request in self._core.outbox]
+        return [entry.request.data for entry in self._core.outbox.waiting]
 
     @property
     def writing(self):
-        return [request.data for request in self._core.writing]
+        return [entry.request.data for entry in self._core.outbox.writing]
 
     @property
     def due(self):
         """For each tag, the oldest first."""
-        return [Due(r.tag, r.data, r.stage is OWED) for r in self._core.ledger.requests()]
+        return [
+            Due(e.request.tag, e.request.data or None, bool(e.debt))
+            for e in self._core.ledger.entries()
+        ]
 
     @property
     def debts(self):
@@ -320,10 +333,10 @@ class Harness:
     @property
     def is_last_write_confirmed(self):
         """If not, closing waits until the peer has read all."""
-        return self._core.is_confirmed
+        return self._core.outbox.is_confirmed
 
     @property
     def kept(self):
         ledger = self._core.ledger
-        tags = len(ledger.lanes) + len(ledger.losses)
-        return Kept(len(ledger._timers), len(self._core._echoes.expected), tags)
+        tags = len(ledger.lanes) + len(ledger.rests)
+        return Kept(len(ledger.expiry.timers), len(self._core.reader.echoes.expected), tags)

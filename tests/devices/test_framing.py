@@ -66,7 +66,7 @@ def cut(framing, pieces):
     try:
         for piece in pieces:
             found = cutter.after_silence() if piece is SILENCE else cutter.cut(piece)
-            for start, data, is_frame in found:
+            for start, data, is_frame in filter(None, found):
                 if is_frame:
                     frames.append((start, data))
                 else:

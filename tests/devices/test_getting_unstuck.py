@@ -21,7 +21,16 @@ from tests.devices.wires import (
     until,
 )
 from trio_commands import CommandCancelled, CommandTimeoutError, RecoveryError, State
-from trio_commands.devices import TCP, AwaitReply, Datagrams, Delimited, Sized, Tagged, open_device
+from trio_commands.devices import (
+    TCP,
+    AwaitReply,
+    ConnectionLost,
+    Datagrams,
+    Delimited,
+    Sized,
+    Tagged,
+    open_device,
+)
 from trio_commands.testing import FakeDevice
 
 pytestmark = pytest.mark.usefixtures("caplog")
@@ -251,4 +260,4 @@ async def test_a_message_is_never_cut(nursery):
         wire.power_on()
         await trio.sleep(1)
         await device.send(b"OFF")
-    assert (first.type, wire.received) == (trio.BrokenResourceError, [b"OFF"])
+    assert (first.type, wire.received) == (ConnectionLost, [b"OFF"])

@@ -8,7 +8,6 @@ from trio.testing import wait_all_tasks_blocked
 
 from tests.devices.test_resync import marker
 from tests.devices.wires import LINES, attempt, fake_device, lose, takes
-from tests.helpers import stubborn
 from trio_commands import RecoveryError
 from trio_commands.devices import AwaitReply, DeviceState, Reconnect, Tagged, open_device
 from trio_commands.testing import Delay, Disconnect, Drop, FakeDevice
@@ -66,28 +65,29 @@ async def test_nor_does_on_close(wire):
     assert wire.received == [b"!OFF"]
 
 
-@pytest.mark.parametrize("urgent", [False, True])
-async def test_a_link_that_has_become_slow_is_left_to_connect(wire, urgent):
+async def test_a_link_that_has_become_slow_gets_longer_after_each_attempt_that_is_cut_off(wire):
     network = Network(wire)
-    async with open_device(network.connect, LINES, watchdog=1, gap=0) as device:
+    async with open_device(network.connect, LINES, watchdog=1, gap=0, recover_timeout=20) as device:
         network.delay = 4.2
         device.reconnect()
-        with takes(4.2 if urgent else 4.3):
-            assert await device.request(b"a", urgent=urgent) == b"re a"
+        with takes(7.6 + 4.2):
+            assert await device.request(b"a") == b"re a"
+    assert network.attempts == [0, 0.1, 0.6, 1.6, 3.6, 7.6]
 
 
-async def test_of_two_attempts_that_succeed_one_is_closed(wire):
-    async def connect():
-        with trio.CancelScope(shield=True):
-            await trio.sleep_until(1 if streams else 0)
-            streams.append(stream := await wire.connect())
-        return stream
-
-    streams = []
-    async with open_device(connect, LINES, watchdog=1) as device:
+async def test_an_attempt_is_not_cut_off_while_no_request_waits(wire):
+    network = Network(wire)
+    async with open_device(network.connect, LINES, watchdog=1, gap=0) as device:
+        network.delay = 42
         device.reconnect()
-        assert await device.request(b"a") == b"re a"
-        assert sorted(stream.is_open for stream in streams) == [False, False, True]
+        with takes(42.1):
+            await device.wait_for(READY)
+
+
+async def test_a_first_attempt_that_hangs_ends_after_a_minute():
+    with takes(60), pytest.raises(TimeoutError, match=r"oven: connecting took longer than 60 s"):
+        async with open_device(trio.sleep_forever, LINES, watchdog=1, name="oven"):
+            pass
 
 
 @pytest.mark.parametrize("waits", [False, True])
@@ -104,14 +104,15 @@ async def test_a_link_that_was_always_slow_is_left_to_connect(wire, waits):
 
 async def test_attempts_keep_coming_however_long_the_outage(wire, nursery):
     network = Network(wire)
-    async with open_device(network.connect, LINES, watchdog=1, recover_timeout=99) as device:
+    async with open_device(network.connect, LINES, watchdog=1, recover_timeout=999) as device:
         waiting = attempt(nursery, device.request, b"a")
-        await network.go_dark(device, 70)
-    assert (waiting.value, waiting.after) == (b"re a", 71.15)
-    assert max(round(b - a, 6) for a, b in pairwise(network.attempts)) == 2
+        await network.go_dark(device, 125)
+    assert (waiting.value, waiting.after) == (b"re a", 125.15)
+    pauses = [round(b - a, 6) for a, b in pairwise(network.attempts[1:])]
+    assert pauses == [0.5, 1, 2, 4, 8, 16, 32, 60, 0.5, 1]
 
 
-@pytest.mark.parametrize(("before", "now", "wait"), [(7, 0, 0), (0, 0.6, 1.1)])
+@pytest.mark.parametrize(("before", "now", "wait"), [(7, 0, 0), (0, 0.6, 0.6)])
 async def test_a_fresh_attempt_gets_through_though_the_speed_has_changed(wire, before, now, wait):
     network = Network(wire)
     network.delay = before
@@ -122,10 +123,11 @@ async def test_a_fresh_attempt_gets_through_though_the_speed_has_changed(wire, b
             await device.send(b"!OFF", urgent=True)
 
 
-async def test_a_connection_is_used_while_another_attempt_cannot_be_cancelled(wire):
+async def test_a_connection_is_used_if_its_attempt_could_not_be_cut_off(wire):
     async def connect():
-        await stubborn(next(delays))
-        return await wire.connect()
+        with trio.CancelScope(shield=True):
+            await trio.sleep(next(delays))
+            return await wire.connect()
 
     delays = iter([0, 0.7, 9])
     async with open_device(connect, LINES, watchdog=1, gap=0) as device:

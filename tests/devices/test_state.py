@@ -6,7 +6,7 @@ from trio.testing import assert_checkpoints, wait_all_tasks_blocked
 
 from tests.devices.wires import attempt, fake_device, lose, takes
 from trio_commands import CommandTimeoutError, RecoveryError, reserve
-from trio_commands.devices import AwaitReply, DeviceState, Marker, OutOfStep
+from trio_commands.devices import AwaitReply, ConnectionLost, DeviceState, Marker, OutOfStep
 from trio_commands.testing import Delay, Drop
 
 pytestmark = pytest.mark.usefixtures("caplog")
@@ -93,7 +93,7 @@ async def test_reconnect_is_like_any_loss(wire, nursery):
         await wait_all_tasks_blocked()
         device.reconnect()
         await device.wait_for(OUT_OF_STEP)
-    assert active.type is trio.BrokenResourceError
+    assert active.type is ConnectionLost
     assert wire.received == [b"login", b"login", b"a"]
 
 
@@ -110,7 +110,7 @@ async def test_a_banner_fails_the_request_and_lets_its_reply_be_forgotten(
         with takes(wait):
             assert await device.events.receive() == b"boot"
             assert await device.request(b"b") == b"re b"
-    assert (active.type, active.after) == (trio.BrokenResourceError, 0.5)
+    assert (active.type, active.after) == (ConnectionLost, 0.5)
     assert wire.received == [b"login", b"a", b"login", b"b"]
 
 
@@ -129,7 +129,7 @@ async def test_a_banner_has_on_connect_run_with_no_request_waiting(wire):
         assert wire.received == [b"login"] * 2
 
 
-@pytest.mark.parametrize("cause", [OutOfStep, trio.BrokenResourceError])
+@pytest.mark.parametrize("cause", [OutOfStep, ConnectionLost])
 async def test_callers_fail_together_each_recover_timeout_after_its_call(wire, cause):
     async with fake_device(wire) as device, trio.open_nursery() as nursery:
         if cause is OutOfStep:

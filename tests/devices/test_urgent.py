@@ -355,7 +355,9 @@ async def test_on_close_does_not_wait_for_tags_that_owe_a_reply(wire):
             await bus.send(b"!off", tag=unit)
 
     options = {"resync": AwaitReply(lost_after=600), "tag_of": len, "on_close": all_off}
-    async with open_device(wire.connect, Delimited(b"\n"), watchdog=30, **options) as bus:
+    async with open_device(
+        wire.connect, Delimited(b"\n"), watchdog=30, concurrency=2, **options
+    ) as bus:
         for unit in (1, 2):
             with trio.move_on_after(1):
                 await bus.request(b"!", tag=unit)

@@ -102,7 +102,7 @@ def test_settling_comes_first_and_then_a_worker_recovers():
     bench.submit("a b", delay_before_next=2)
     bench.start_all()
     assert (bench.end("a", State.ABORTED), bench.action("b")) == ("", WAIT)
-    assert bench.scheduler.deadlines.alarm.deadline == 2
+    assert bench.scheduler.deadlines.alarm.rings_at == 2
     bench.time = 2
     bench.scheduler.on_alarm()
     assert (bench.action("b"), bench.woken) == (RECOVER, ["worker"])

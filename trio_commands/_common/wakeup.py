@@ -20,6 +20,10 @@ class Wakeup:
     def __init__(self) -> None:
         self.sleeper: Task | None = None
 
+    @property
+    def is_awaited(self) -> bool:
+        return self.sleeper is not None
+
     @enable_ki_protection
     async def wait(self) -> None:
         self.sleeper = current_task()
@@ -43,6 +47,10 @@ class Broadcast:
 
     def __init__(self) -> None:
         self.sleepers: dict[Task, None] = {}
+
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self.sleepers)
 
     @enable_ki_protection
     async def wait(self) -> None:

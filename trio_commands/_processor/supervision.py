@@ -1,9 +1,15 @@
-"""What a device may do to its processor, beyond what users can."""
+"""All that a device may do to its processor, beyond what users can.
+
+A device holds one `Supervision` of its processor, and a `Handle` on each command that makes a
+request. It sees no job, turn or level.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from math import inf
+from typing import Any
 
 import trio
 from trio.lowlevel import current_task, enable_ki_protection
@@ -23,20 +29,72 @@ from trio_commands._processor.running.command import Command
 from trio_commands._processor.running.execution import execute, wait_for_turn
 from trio_commands._processor.running.submission import make_job
 
-__all__ = [
-    "GROUP",
-    "Cancellation",
-    "Gate",
-    "Job",
-    "Plan",
-    "Recovery",
-    "Supervision",
-    "check_hashable",
-    "explain_timeout",
-    "running_job",
-    "turn_away",
-]
+__all__ = ["GROUP", "Gate", "Handle", "Plan", "Recovery", "Supervision", "check_hashable"]
 Work = Callable[[], Awaitable[object]]
+
+
+class Handle:
+    """A device's hold on one command."""
+
+    __slots__ = ("_job", "is_urgent")
+
+    def __init__(self, command: Command[Any] | Job | None = None) -> None:
+        """By default, on the command that is running."""
+        job = running_job.get() if command is None else getattr(command, "_job", command)
+        assert isinstance(job, Job)
+        self._job = job
+        self.is_urgent = job.options.urgent
+
+    @property
+    def id(self) -> int:
+        return self._job.id
+
+    @property
+    def command(self) -> Command[Any]:
+        return self._job.command  # type: ignore[no-any-return]
+
+    @property
+    def deadline(self) -> float:
+        return self._job.deadline
+
+    @property
+    def delay_before_next(self) -> float:
+        return self._job.options.delay_before_next
+
+    @property
+    def queued_at(self) -> float:
+        return self._job.since
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._job.is_waiting
+
+    @property
+    def is_unwinding(self) -> bool:
+        return self._job.verdict is not None or self._job.is_overdue()
+
+    def cancel(self, how: str) -> None:
+        self._job.cancel(Cancellation(how))
+
+    def turn_away(self, cause: Exception) -> None:
+        turn_away(self._job, cause, str(cause))
+
+    def explain_timeout(self, why: Callable[[], str]) -> None:
+        """If the command is unwinding because its time is up, say more in its error."""
+        job = self._job
+        if job.verdict in (None, WATCHDOG) and job.is_overdue():
+            error = CommandTimeoutError(f"{job.timeout().error}: {why()}", job.command)
+            job.verdict, job.result = WATCHDOG, Failure(error, None)
+
+    @contextmanager
+    def watchdog_stopped(self) -> Iterator[None]:
+        """The watchdog starts afresh after the block."""
+        watchdog = self._job.options.watchdog
+        self._job.reset_watchdog(inf)
+        try:
+            yield
+        finally:
+            self._job.reset_watchdog(watchdog)
 
 
 class _OwnCommand(Command[object]):
@@ -52,8 +110,9 @@ class _OwnCommand(Command[object]):
 
 
 class Supervision:
-    def __init__(self, processor: CommandProcessor) -> None:
+    def __init__(self, processor: CommandProcessor, label: str) -> None:
         self._scheduler = scheduler = processor._scheduler
+        scheduler.label = label
         self._publisher = scheduler.publisher
         self._last: Job | None = None
         self.has_last = False
@@ -62,20 +121,13 @@ class Supervision:
     def emit(self, event: Event) -> None:
         self._publisher.emit(event)
 
+    # Holding commands back
+
     def unblock(self, group: Hashable) -> None:
         self._scheduler.unblock(group)
 
-    def set_needs_recovery(self, is_needed: bool) -> None:
-        self._scheduler.set_needs_recovery(is_needed)
-
-    @property
-    def recovery(self) -> Recovery | None:
-        return self._scheduler.gate.recovery
-
-    def waiting_for(self, recovery: Recovery) -> list[Job]:
-        """In a reservation, those are both its own jobs and its guests."""
-        levels = self._turn_of(recovery).level.sharers()
-        return [job for level in levels for job in level.queue if not level.keeps_out(job)]
+    def hold_back(self, until: float) -> None:
+        self._scheduler.hold_back(until)
 
     @property
     def settled_at(self) -> float:
@@ -86,10 +138,26 @@ class Supervision:
         if delay := self._scheduler.top.defaults.delay_before_next:
             self._scheduler.settle_for(delay)
 
+    # Recovery
+
+    def set_needs_recovery(self, is_needed: bool) -> None:
+        self._scheduler.set_needs_recovery(is_needed)
+
+    @property
+    def recovery(self) -> Recovery | None:
+        return self._scheduler.gate.recovery
+
+    def waiting_for(self, recovery: Recovery) -> list[Handle]:
+        """In a reservation, those are both its own commands and its guests."""
+        levels = self._turn_of(recovery).level.sharers()
+        return [Handle(job) for level in levels for job in level.queue if not level.keeps_out(job)]
+
     def begin_closing(self) -> None:
         """From now on, a recovery ends as soon as no command waits for it."""
         self._scheduler.is_closing = True
         self._scheduler.wake()
+
+    # Who is running
 
     def is_starting_more(self) -> bool:
         """Whether a queued command has a free slot."""
@@ -103,15 +171,12 @@ class Supervision:
         """Whether a command of this task would be nested in an urgent one."""
         return self._scheduler.level_for(current_task()).is_urgent
 
-    def urgent_beside(self, job: Job | None) -> Job | None:
-        """The urgent command that runs, unless that is `job`, or the caller is nested in it."""
-        urgent = [other for other in self._scheduler.top.running_jobs() if other.options.urgent]
-        if not urgent or job is urgent[-1] or self._is_inside(urgent[-1], job):
-            return None
-        return urgent[-1]
+    def has_urgent_beside(self, handle: Handle | None) -> bool:
+        """Whether an urgent command runs that this command, or else this task, is no part of."""
+        return self._urgent_beside(handle) is not None
 
-    async def wait_out_urgent(self, job: Job | None) -> None:
-        while (urgent := self.urgent_beside(job)) is not None:
+    async def wait_out_urgent(self, handle: Handle | None) -> None:
+        while (urgent := self._urgent_beside(handle)) is not None:
             wakeup = Wakeup()
             remove = urgent.when_ended(wakeup.wake)
             try:
@@ -119,21 +184,29 @@ class Supervision:
             finally:
                 remove()
 
-    def is_shut_out(self, job: Job | None) -> bool:
-        """Whether the last command has begun, and the caller is no part of it."""
+    def is_shut_out(self, handle: Handle | None) -> bool:
+        """Whether the last command has begun, and this command or task is no part of it."""
         last = self._last
-        return last is not None and last.has_started and not self._is_inside(last, job)
+        return last is not None and last.has_started and not self._is_inside(last, handle)
 
-    def _is_inside(self, outer: Job, job: Job | None) -> bool:
-        level = self._scheduler.level_for(current_task()) if job is None else job.level
+    def _urgent_beside(self, handle: Handle | None) -> Job | None:
+        urgent = [other for other in self._scheduler.top.running_jobs() if other.options.urgent]
+        return None if not urgent or self._is_inside(urgent[-1], handle) else urgent[-1]
+
+    def _is_inside(self, outer: Job, handle: Handle | None) -> bool:
+        if handle is not None and handle._job is outer:
+            return True
+        level = self._scheduler.level_for(current_task()) if handle is None else handle._job.level
         return any(turn.holder is outer for turn in level.enclosing_turns())
-
-    async def run_inside(self, outer: Job, work: Work, **given: object) -> None:
-        """Run a command nested in `outer`, whichever task this is."""
-        await self._run(self._job(work, given, self._turn_of(outer).open_inner()))
 
     def _turn_of(self, holder: Job | Recovery) -> Turn:
         return next(turn for turn in self._scheduler.top.all_turns() if turn.holder is holder)
+
+    # Commands of the device's own
+
+    async def run_inside(self, outer: Handle, work: Work, **given: object) -> None:
+        """Run a command nested in `outer`, whichever task this is."""
+        await self._run(self._job(work, given, self._turn_of(outer._job).open_inner()))
 
     @enable_ki_protection
     async def run_last(
@@ -157,10 +230,3 @@ class Supervision:
         await wait_for_turn(self._scheduler, job)
         await execute(self._scheduler, job, current_task())
         job.unwrap()
-
-
-def explain_timeout(job: Job, why: str) -> None:
-    """Say more in the error of a job that is unwinding because its time is up."""
-    if job.verdict in (None, WATCHDOG) and job.is_overdue():
-        error = CommandTimeoutError(f"{job.timeout().error}: {why}", job.command)
-        job.verdict, job.result = WATCHDOG, Failure(error, None)

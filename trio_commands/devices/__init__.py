@@ -7,6 +7,7 @@ from trio_commands.devices._io.errors import ConnectionLost
 from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
 from trio_commands.devices._opening import DeviceOptions, open_device
+from trio_commands.devices._protocol.entries import FrameTest
 from trio_commands.devices._protocol.errors import FramingError, OutOfStep
 from trio_commands.devices._protocol.framing import (
     Datagrams,
@@ -17,7 +18,7 @@ from trio_commands.devices._protocol.framing import (
     Sized,
 )
 from trio_commands.devices._protocol.resync import AwaitReply, Marker, Reconnect, Resync, Tagged
-from trio_commands.devices._protocol.vocabulary import DeviceState, FrameTest
+from trio_commands.devices._protocol.vocabulary import DeviceState
 
 __all__ = [
     "TCP",

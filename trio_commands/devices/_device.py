@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Coroutine, Hashable
 from contextlib import AbstractAsyncContextManager
+from threading import get_ident
 from typing import Any, Unpack
 
 import trio
@@ -16,14 +17,17 @@ from trio_commands._common.trio_thread import current_trio_thread
 from trio_commands._common.wakeup import Wakeup
 from trio_commands._processor.supervision import GROUP
 from trio_commands.devices._exchange import Exchange, ExchangeBlock
-from trio_commands.devices._io.driver import UNADDRESSED, Driver, is_sent, is_unwinding
+from trio_commands.devices._io.connecting import Connector
+from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.errors import ConnectionLost
-from trio_commands.devices._io.readiness import CLOSED, Readiness
+from trio_commands.devices._io.readiness import IS_CLOSED, Readiness, is_unwinding
+from trio_commands.devices._io.requests import UNADDRESSED, Requester, is_sent, lone_entry
 from trio_commands.devices._protocol.diagnosis import why_not_ready, why_unanswered
+from trio_commands.devices._protocol.entries import Conversation, FrameTest, Reply, Request, always
 from trio_commands.devices._protocol.errors import OutOfStep
 from trio_commands.devices._protocol.framing import check_bytes
-from trio_commands.devices._protocol.ledger import Request, always
-from trio_commands.devices._protocol.vocabulary import DeviceState, FrameTest, Link
+from trio_commands.devices._protocol.link import CLOSED, LEAVING, LISTENING, OPEN
+from trio_commands.devices._protocol.vocabulary import DeviceState, HangUp
 
 
 class Device:
@@ -39,22 +43,29 @@ class Device:
             100,000, or 64 MiB, and ends with the device.
     """
 
-    def __init__(self, driver: Driver, readiness: Readiness, processor: CommandProcessor) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        connector: Connector,
+        readiness: Readiness,
+        processor: CommandProcessor,
+    ) -> None:
         self.processor = processor
         self.events: trio.abc.ReceiveChannel[bytes] = driver.events.channel
         self._driver = driver
         self._readiness = readiness
+        self._requester = Requester(driver, connector, readiness)
         self._core = driver.core
         self._settings = driver.core.settings
         self._trio_thread = current_trio_thread()
 
     def __repr__(self) -> str:
-        core = self._core
-        link = "connected" if core.link in (Link.LISTENING, Link.OPEN) else core.outage
-        doing = f"{self.processor.activity}; {link}{', owed a reply' if core.ledger.debts else ''}"
-        return (
-            f"<Device {self.processor.name!r}: {'closed' if core.link is Link.CLOSED else doing}>"
-        )
+        link, name = self._core.link, self.processor.name
+        if link.phase is CLOSED:
+            return f"<Device {name!r}: closed>"
+        wire = "connected" if link.phase in (LISTENING, OPEN) else link.outage
+        debt = ", owed a reply" if self._core.ledger.debts else ""
+        return f"<Device {name!r}: {self.processor.activity}; {wire}{debt}>"
 
     @property
     def state(self) -> DeviceState:
@@ -95,9 +106,9 @@ class Device:
             FramingError: The bytes from the device made no sense.
             CommandCancelled: It was cancelled or halted, or an urgent request was written.
         """
-        request = self._driver.make_request(payload, accept, always, tag)
-        await self._run(self._driver.request, request, options)
-        return request.frames[0]
+        request = self._requester.make_request(payload, accept, always, tag)
+        reply: Reply = await self._run("request", self._requester.request, request, options)
+        return reply.frames[0]
 
     async def request_until(
         self,
@@ -122,9 +133,9 @@ class Device:
             CommandError: As for `request`.
         """
         check_plain("is_last", is_last)
-        request = self._driver.make_request(payload, accept, is_last, tag)
-        await self._run(self._driver.request, request, options)
-        return list(request.frames)
+        request = self._requester.make_request(payload, accept, is_last, tag)
+        reply: Reply = await self._run("request_until", self._requester.request, request, options)
+        return list(reply.frames)
 
     async def send(
         self, payload: bytes, *, tag: Hashable = None, **options: Unpack[CommandOptions]
@@ -141,7 +152,8 @@ class Device:
         Raises:
             CommandError: As for `request`.
         """
-        await self._run(self._driver.send, self._driver.make_send(payload, tag), options)
+        request = self._requester.make_send(payload, tag)
+        await self._run("send", self._requester.send, request, options)
 
     def exchange(
         self,
@@ -152,7 +164,7 @@ class Device:
     ) -> AbstractAsyncContextManager[Exchange, None]:
         """`async with` this for an `Exchange`: any number of sends and receives, as one command.
 
-        A reply that is known to be unfinished when the block ends stays owed::
+        A reply that has not come, or not ended, when the block ends stays owed::
 
             async with modem.exchange(prompt=b"> ", watchdog=60) as x:
                 await x.send(b'AT+CMGS="123"', is_last=is_final)
@@ -166,12 +178,15 @@ class Device:
         Raises:
             CommandError: As for `request`.
         """
+        self._require_own_thread("exchange")
         if claim is not None:
             check_plain("claim", claim)
         if prompt is not None:
             prompt = check_bytes("prompt", prompt)
         given: Any = {"name": "exchange", "watchdog": self._settings.watchdog, **options}
-        exchange = Exchange(self._driver, claim, prompt)
+        exchange = Exchange(
+            self._driver, self._readiness, self._requester, Conversation(claim, prompt)
+        )
         return ExchangeBlock(self.processor.exclusive(**given), exchange)
 
     @enable_ki_protection
@@ -189,25 +204,23 @@ class Device:
             ConnectionLost: The device is offline, or a write was cut.
             CommandTimeoutError: The write, or its echo, took longer than the watchdog.
         """
-        self._trio_thread.require("device.send_now", "trio.from_thread.run(device.send_now, ...)")
+        self._require_own_thread("send_now")
         driver, core, watchdog = self._driver, self._core, self._settings.watchdog
-        request = driver.make_send(payload, UNADDRESSED, raw=raw)
+        entry = lone_entry(self._requester.make_send(payload, UNADDRESSED, raw=raw), None)
         await trio.lowlevel.checkpoint()
         with trio.move_on_after(watchdog):
-            while core.link is Link.LISTENING:
+            while core.link.phase is LISTENING:
                 await driver.changed.wait()
                 await trio.lowlevel.checkpoint_if_cancelled()
-            if (
-                core.link is Link.CLOSED
-                or driver.is_closing
-                or driver.supervision.is_shut_out(None)
-            ):
-                raise trio.ClosedResourceError(CLOSED)
-            if core.link not in (Link.OPEN, Link.LEAVING):
-                raise ConnectionLost(why_not_ready(core, trio.current_time()))
-            return await driver.transact(request, None, is_sent)
-        why = why_unanswered(core, request)
-        raise CommandTimeoutError(f"send_now passed its watchdog of {watchdog:g} s: {why}")
+            self._readiness.refuse_if_closed(None)
+            if core.link.phase not in (OPEN, LEAVING):
+                raise ConnectionLost(driver.label + why_not_ready(core, driver.now()))
+            await self._requester.transact(entry.request, None, is_sent, lambda *_: entry)
+            return
+        why = why_unanswered(core, entry, driver.now())
+        raise CommandTimeoutError(
+            f"{driver.label}send_now passed its watchdog of {watchdog:g} s: {why}"
+        )
 
     @enable_ki_protection
     async def wait_for(self, *states: DeviceState) -> DeviceState:
@@ -226,7 +239,7 @@ class Device:
                 reached.append(state)
                 wakeup.wake()
 
-        self._trio_thread.require("device.wait_for", "trio.from_thread.run(device.wait_for, ...)")
+        self._require_own_thread("wait_for")
         if not states or not all(isinstance(state, DeviceState) for state in states):
             raise TypeError(f"wait_for takes one or more members of DeviceState, not {states!r}")
         reached, wakeup = list[DeviceState](), Wakeup()
@@ -238,42 +251,71 @@ class Device:
                 await (trio.lowlevel.checkpoint() if reached else wakeup.wait())
                 nursery.cancel_scope.cancel()
         if reached[0] not in states:
-            raise trio.ClosedResourceError(CLOSED)
+            raise trio.ClosedResourceError(IS_CLOSED)
         return reached[0]
 
     @enable_ki_protection
     def reconnect(self) -> None:
         """Drop the connection. It is opened again as after any loss, and what was owed still is."""
-        self._trio_thread.require("device.reconnect")
-        self._core.drop(trio.current_time(), "the connection was dropped by device.reconnect()")
+        self._require_own_thread("reconnect", "run_sync")
+        why = HangUp("the connection was dropped by device.reconnect()")
+        self._core.drop(trio.current_time(), why)
         self._driver.act()
 
     @enable_ki_protection
     def assume_in_sync(self) -> None:
         """Give your word that no owed reply is on its way, and the device holds no half request.
 
-        It covers requests that were cancelled and are still unwinding, but no live one.
+        That covers requests that were cancelled and are still unwinding, but no live request. It
+        also ends the rest of any tag.
         """
-        self._trio_thread.require("device.assume_in_sync")
+        self._require_own_thread("assume_in_sync", "run_sync")
         core, now = self._core, trio.current_time()
-        for request in [r for r in core.ledger.awaited if is_unwinding(r)]:
-            core.release(request, now)
+        for entry in [entry for entry in core.ledger.awaited if is_unwinding(entry)]:
+            core.release(entry, now)
         core.assume_in_sync(now)
         self._driver.act()
 
-    def _run(self, body: Any, request: Request, options: Any) -> Coroutine[Any, Any, object]:
+    @enable_ki_protection
+    def require_resync(self) -> None:
+        """Say that a reply made no sense, so that an unknown amount is now owed.
+
+        This is for drivers, and is the opposite of `assume_in_sync`. Call it from `accept` or
+        `is_last`, since those see a reply even if its caller has gone. It takes effect after the
+        frame that is being tested. Under `Marker`, the next probe is then due at once.
+
+        Raises:
+            RuntimeError: The device has `tag_of`, so nobody can tell which tag would owe.
+        """
+        self._require_own_thread("require_resync", "run_sync")
+        if self._settings.tag_of is not None:
+            raise RuntimeError("require_resync cannot tell which tag owes: reject it with accept=")
+        self._core.require_resync(trio.current_time())
+        self._driver.act()
+
+    def _require_own_thread(self, method: str, verb: str = "run") -> None:
+        self._trio_thread.require(
+            f"device.{method}",
+            "its ProcessorThread's call() in blocking code, or acall() in asyncio. "
+            f"If it is on no ProcessorThread, use trio.from_thread.{verb}",
+        )
+
+    def _run(
+        self, method: str, body: Any, request: Request, options: Any
+    ) -> Coroutine[Any, Any, Any]:
+        if get_ident() != self._trio_thread.ident:
+            self._require_own_thread(method)
         if self._settings.tag_of is not None:
             options[GROUP] = group = (request.tag,)
             if (why := self._driver.refusal(group)) and self._is_refused_here(options):
-                return _refuse(why)
+                return self._refuse(why)
         return self.processor.run(body, request, **options)
 
     def _is_refused_here(self, options: Any) -> bool:
         """A request for a resting tag need not wait for its turn only to fail then."""
         is_urgent = options.get("urgent") or self._driver.supervision.is_caller_urgent()
-        return not is_urgent and self._core.link is not Link.CLOSED
+        return not is_urgent and self._core.link.phase is not CLOSED
 
-
-async def _refuse(why: OutOfStep) -> None:
-    await trio.lowlevel.checkpoint()
-    raise RecoveryError(f"nothing was sent: {why}") from why
+    async def _refuse(self, why: OutOfStep) -> None:
+        await trio.lowlevel.checkpoint()
+        raise RecoveryError(f"{self._driver.label}nothing was sent: {why}") from why

@@ -16,13 +16,54 @@ from trio_commands import Command
 from trio_commands._common.callables import check_plain
 from trio_commands._common.errors import reraise
 from trio_commands._common.wakeup import Broadcast
-from trio_commands._processor.supervision import Job, explain_timeout
-from trio_commands.devices._io.driver import Driver, is_sent, raise_error
+from trio_commands._processor.supervision import Handle
+from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.errors import ConnectionLost
-from trio_commands.devices._protocol.diagnosis import why_unanswered
+from trio_commands.devices._io.readiness import Readiness
+from trio_commands.devices._io.requests import Requester, is_sent
+from trio_commands.devices._protocol.entries import (
+    ANY_TAG,
+    OVER,
+    QUEUED,
+    Conversation,
+    Entry,
+    FrameTest,
+    Reply,
+    Request,
+)
 from trio_commands.devices._protocol.errors import Broken
-from trio_commands.devices._protocol.ledger import ANY_TAG, OVER, QUEUED, Request
-from trio_commands.devices._protocol.vocabulary import Fate, FrameTest
+from trio_commands.devices._protocol.vocabulary import Fate
+
+
+class _Part:
+    """One send or listen of an exchange, with what the exchange's caller has made of it."""
+
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.is_given_up = False  # A send or a receive has stopped waiting for it.
+        self.is_finished_with = False  # The exchange has gone on to the next.
+        self.is_error_raised = False
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether more of its reply is known to be due."""
+        entry = self.entry
+        if entry.request.is_listener:
+            return False
+        is_spoilt = self.is_error_raised and not isinstance(entry.reply.error, Broken)
+        return bool(entry.request.is_last or not entry.count or is_spoilt or entry.is_doubtful)
+
+    @property
+    def is_left_at_prompt(self) -> bool:
+        """Whether a prompt came, and is the last that its caller expects."""
+        request, frames = self.entry.request, self.entry.reply.frames
+        if not self.entry.has_prompted:
+            return False
+        assert request.conversation is not None and request.conversation.prompt is not None
+        with suppress(Exception):  # The test need not know about prompts.
+            if request.is_last and request.is_last(request.conversation.prompt):
+                return True
+        return not (frames or self.is_given_up)
 
 
 class Exchange:
@@ -36,17 +77,22 @@ class Exchange:
     """
 
     command: Command[Any]
-    _job: Job
+    _handle: Handle
 
-    def __init__(self, driver: Driver, claim: FrameTest | None, prompt: bytes | None) -> None:
+    def __init__(
+        self, driver: Driver, readiness: Readiness, requester: Requester, conversation: Conversation
+    ) -> None:
         self._driver = driver
         self._core = driver.core
-        self._claim = claim
-        self._prompt = prompt
-        self._requests: deque[Request] = deque()  # Whose frames are yet to be received, in order.
+        self._link = driver.core.link
+        self._readiness = readiness
+        self._requester = requester
+        self._conversation = conversation
+        self._parts: deque[_Part] = deque()  # Whose frames are yet to be received, in order.
         self._last_sent: Request | None = None
         self._session: int | None = None
-        self._is_closed = self._is_receiving = self._is_guessing = False
+        self._is_closed = self._is_receiving = False
+        self._is_guessing = False  # At where one open-ended reply ends and the next begins.
 
     @enable_ki_protection
     async def send(
@@ -61,7 +107,8 @@ class Exchange:
         """Write a request. You may send several before you receive.
 
         Once you have read from a reply that has no `is_last`, the next `send` ends that reply, and
-        drops its unread frames.
+        drops its unread frames. A send that has had no frame when the block ends stays owed, so
+        call `done` if the device never answers it.
 
         Args:
             payload: The request.
@@ -79,17 +126,24 @@ class Exchange:
         self._check_usable()
         if is_last is not None:
             check_plain("is_last", is_last)
-        request = self._adopt(self._driver.make_request(payload, accept, is_last, tag, raw=raw))
+        request = self._requester.make_request(payload, accept, is_last, tag, raw=raw)
         await trio.lowlevel.checkpoint()
+        attempts: list[_Part] = []
+
+        def make_entry(request: Request, _: object) -> Entry:
+            if attempts:
+                self._parts.remove(attempts[-1])
+            attempts.append(self._add_send(request, is_retry=bool(attempts)))
+            return attempts[-1].entry
+
         try:
-            await self._driver.transact(request, self._job, is_sent, self._before_writing)
-        except BaseException:
-            self._give_up(request)
-            if request.went_nowhere and request in self._requests:
-                self._requests.remove(request)
+            await self._requester.transact(self._adopt(request), self._handle, is_sent, make_entry)
+        except BaseException as error:
+            for part in attempts[-1:]:
+                self._note_failed_send(part, error)
             raise
         if self._session is None:
-            self._session = self._core.session
+            self._session = self._link.session
 
     @enable_ki_protection
     async def receive(self) -> bytes:
@@ -109,94 +163,101 @@ class Exchange:
         self._is_receiving = True
         try:
             while True:
-                if not self._requests:
+                if not self._parts:
                     await self._listen()
                 try:
-                    if (frame := await self._next_frame(request := self._requests[0])) is not None:
+                    if (frame := await self._next_frame(part := self._parts[0])) is not None:
                         return frame
                 except BaseException:
-                    self._give_up(request)
+                    self._give_up(part)
                     raise
-                if self._requests and self._requests[0] is request:
-                    self._requests.popleft()
+                if self._parts and self._parts[0] is part:
+                    self._parts.popleft()
         finally:
             self._is_receiving = False
 
     @enable_ki_protection
     def done(self) -> None:
-        """Say that nothing more is owed, whatever ends the exchange: an optional reply, say."""
+        """Say that nothing more is owed: a send is never answered, or its reply is optional."""
         self._is_guessing = False
-        while self._requests and self._requests[0].stage is not QUEUED:
-            self._release(self._requests.popleft())
+        while self._parts and self._parts[0].entry.stage is not QUEUED:
+            self._release(self._parts.popleft())
+
+    # Sending
 
     def _adopt(self, request: Request) -> Request:
-        request.exchange, request.claim, request.prompt = self, self._claim, self._prompt
-        request.follows = self._open_ended()
-        return request
+        return request._replace(conversation=self._conversation)
 
-    def _open_ended(self) -> Request | None:
-        last = self._requests[-1] if self._requests else None
-        return last if last is not None and (last.is_last is None or last.has_prompted) else None
+    def _add(self, request: Request, follows: Entry | None = None) -> _Part:
+        self._parts.append(_Part(Entry(request, Reply(Broadcast(), self._handle), follows)))
+        return self._parts[-1]
 
-    def _before_writing(self, request: Request) -> None:
-        self._check_usable()  # It may have waited, and another task may have left the block.
-        is_first, self._last_sent = self._last_sent in (None, request), request
-        # An urgent first write that went nowhere is tried on the next connection.
-        self._session = None if is_first and request.is_urgent else self._core.session
-        if self._requests and self._requests[-1] is request:
-            self._requests.pop()
-        if self._requests and self._requests[-1].tag is ANY_TAG:  # It cannot take this reply.
-            self._release(self._requests.pop())
-        request.follows = earlier = self._open_ended()
-        if earlier is not None and earlier.was_read:  # The user has had it all.
-            self._core.discard_unread(earlier, Fate.UNREAD)
+    def _add_send(self, request: Request, *, is_retry: bool) -> _Part:
+        self._check_usable()  # The send may have waited, and another task may have left the block.
+        # An urgent first write that goes nowhere is tried on the next connection.
+        is_first = self._last_sent is None or (is_retry and self._session is None)
+        self._session = None if is_first and request.is_urgent else self._link.session
+        self._last_sent = request
+        if self._parts and self._parts[-1].entry.request.tag is ANY_TAG:
+            self._release(self._parts.pop())  # That listener cannot take this reply.
+        if not (self._parts and self._parts[-1].entry.is_open_ended):
+            return self._add(request)
+        earlier = self._parts[-1]
+        if earlier.entry.was_read:  # The user has had all that they want of that reply.
+            self._core.ledger.discard_unread(earlier.entry, Fate.UNREAD)
             earlier.is_finished_with = True
-        elif earlier is not None and earlier.tag == request.tag:
-            self._is_guessing = True  # The ledger can only guess where the earlier reply ends.
-        self._requests.append(request)
+        elif earlier.entry.may_go_on and earlier.entry.request.tag == request.tag:
+            self._is_guessing = True
+        return self._add(request, earlier.entry)
+
+    def _note_failed_send(self, part: _Part, error: BaseException) -> None:
+        part.is_error_raised = isinstance(error, Exception) and part.entry.reply.error is not None
+        self._give_up(part)
+        if part.entry.went_nowhere and part in self._parts:
+            self._parts.remove(part)
+
+    # Receiving
 
     async def _listen(self) -> None:
         """Expect frames that no request of ours has declared."""
         if (last := self._last_sent) is not None:
-            request = Request(None, last.tag, last.accept, None)
+            request = Request(b"", last.tag, last.accept, is_listener=True)
         else:
-            request = self._driver.make_listener()
+            request = self._requester.make_listener()
         self._check_usable()
-        request.job, request.waiter = self._job, Broadcast()
-        request.is_urgent = self._job.options.urgent
-        await self._driver.prepare(self._adopt(request), self._job)
+        request = await self._readiness.prepare(self._adopt(request), self._handle)
         self._check_usable()
-        self._session = self._core.session
-        self._requests.append(request)
-        self._core.listen(request, trio.current_time())
+        self._session = self._link.session
+        self._core.listen(self._add(request).entry, trio.current_time())
         self._driver.act()
 
-    async def _next_frame(self, request: Request) -> bytes | None:
+    async def _next_frame(self, part: _Part) -> bytes | None:
         """None once the reply is over."""
+        entry, reply = part.entry, part.entry.reply
         while True:
-            is_failed = request.error is not None and not request.is_error_raised
-            if is_failed and not (request.frames and isinstance(request.error, Broken)):
-                raise_error(request)
-            if request.frames and not request.is_finished_with:
-                request.is_given_up = False
-                return request.take()
-            if request.stage is OVER and not request.is_doubtful:
+            is_failed = reply.error is not None and not part.is_error_raised
+            if is_failed and not (reply.frames and isinstance(reply.error, Broken)):
+                part.is_error_raised = True
+                self._requester.raise_error(entry)
+            if reply.frames and not part.is_finished_with:
+                part.is_given_up = False
+                return reply.take()
+            if entry.stage is OVER and not entry.is_doubtful:
                 return None
             await self._wait_if_cut_off()
             self._check_usable()
-            await request.waiter.wait()
+            await reply.waiter.wait()
 
     async def _wait_if_cut_off(self) -> None:
-        """For the urgent request that took the connection, whose caller our error may cancel."""
-        if self._session != self._core.session and not self._is_closed:
-            for request in list(self._requests):
-                while request.is_cut_off and request.error is None:
-                    await request.waiter.wait()
+        """An urgent request that took the connection must go out before our error can cancel it."""
+        if self._session != self._link.session and not self._is_closed:
+            for entry in [part.entry for part in self._parts]:
+                while entry in self._core.ledger.rivals and entry.reply.error is None:
+                    await entry.reply.waiter.wait()
 
-    def _give_up(self, request: Request) -> None:
-        request.is_given_up = True
-        if self._job.is_overdue():
-            explain_timeout(self._job, why_unanswered(self._core, request))
+    def _give_up(self, part: _Part) -> None:
+        part.is_given_up = True
+        self._requester.explain_timeout(part.entry)
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -204,59 +265,45 @@ class Exchange:
 
     def _check_usable(self) -> None:
         self._check_open()
-        if self._session not in (None, self._core.session):
+        if self._session not in (None, self._link.session):
             raise ConnectionLost(
-                "the connection was lost, or the device was reset, during this exchange"
+                f"{self._driver.label}the connection was lost, or the device was reset, "
+                "during this exchange"
             )
 
-    def _release(self, request: Request) -> None:
-        self._core.release(request, trio.current_time())
-        self._finish_with(request)
+    # Ending
 
-    def _finish_with(self, request: Request) -> None:
-        error = request.error
-        if error is not None and not (request.is_error_raised or isinstance(error, Broken)):
-            self._driver.log(logging.ERROR, "test", "a test of a frame raised", error)
-        if request.went_nowhere and error is None:
-            request.error = trio.ClosedResourceError("nothing was sent, as its exchange has ended")
-        request.waiter.wake()
+    def _release(self, part: _Part) -> None:
+        self._core.release(part.entry, trio.current_time())
+        self._finish_with(part)
+
+    def _finish_with(self, part: _Part) -> None:
+        entry, error = part.entry, part.entry.reply.error
+        if error is not None and not (part.is_error_raised or isinstance(error, Broken)):
+            self._driver.logbook.log(logging.ERROR, "test", "a test of a frame raised", error)
+        if entry.went_nowhere:
+            ended = trio.ClosedResourceError("nothing was sent, as its exchange has ended")
+            self._core.ledger.fail(entry, ended)
+        entry.reply.waiter.wake()
         self._driver.act()
 
     def _close(self, *, is_cut_short: bool) -> None:
         self._is_closed = True
-        if self._core.prompt is self._prompt:
-            self._core.prompt = None
         owes = is_cut_short and self._last_sent is not None
         owes_guessed = False
-        for request in self._requests:
-            if request.has_prompted and _is_left_at_prompt(request):
-                request.is_last = None  # No further frame can end it.
-            if owes or self._is_unfinished(request):
-                owes_guessed |= request.takes_one or is_cut_short
-                owes |= request.stage is not OVER  # The replies behind it have not come either.
-                self._driver.abandon(request)
-                self._finish_with(request)
+        for part in self._parts:
+            if part.is_left_at_prompt:  # No further frame can end that reply.
+                self._core.ledger.leave_open_ended(part.entry)
+            if owes or part.is_unfinished:
+                owes_guessed |= part.entry.takes_one or is_cut_short
+                owes |= part.entry.stage is not OVER  # The replies behind it have not come either.
+                self._requester.abandon(part.entry)
+                self._finish_with(part)
             else:
-                self._release(request)
+                self._release(part)
         if owes_guessed and self._is_guessing and self._last_sent is not None:
             self._core.owe_unknown(self._last_sent.tag, trio.current_time())
             self._driver.act()
-
-    def _is_unfinished(self, request: Request) -> bool:
-        """Whether more of its reply is known to be due."""
-        if request.data is None:
-            return False
-        is_spoilt = request.is_error_raised and not isinstance(request.error, Broken)
-        is_missing = request.is_given_up and not request.count
-        return request.is_last is not None or is_spoilt or is_missing or request.is_doubtful
-
-
-def _is_left_at_prompt(request: Request) -> bool:
-    """Whether its prompt is the last that its caller expects of it."""
-    with suppress(Exception):  # The test need not know about prompts.
-        if request.is_last and request.prompt and request.is_last(request.prompt):
-            return True
-    return not (request.frames or request.is_given_up)
 
 
 class ExchangeBlock:
@@ -271,7 +318,7 @@ class ExchangeBlock:
     @enable_ki_protection
     async def __aenter__(self) -> Exchange:
         command = self._exchange.command = await self._exclusive.__aenter__()
-        self._exchange._job = command._job
+        self._exchange._handle = Handle(command)
         return self._exchange
 
     # Not `async def`: Ctrl-C could land between that call and its await, and keep the turn.

@@ -23,14 +23,17 @@ from trio_commands._processor.supervision import Gate, Plan, Supervision
 from trio_commands.devices._device import Device
 from trio_commands.devices._io.addresses import TCP, UDP
 from trio_commands.devices._io.connecting import Connector
-from trio_commands.devices._io.driver import Driver
+from trio_commands.devices._io.dialling import Dialler
+from trio_commands.devices._io.driver import UNNAMED, Driver
 from trio_commands.devices._io.readiness import Readiness
 from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
+from trio_commands.devices._protocol.entries import FrameTest
 from trio_commands.devices._protocol.errors import OutOfStep
 from trio_commands.devices._protocol.framing import Datagrams, Framing
-from trio_commands.devices._protocol.resync import AwaitReply, Resync, Tagged
-from trio_commands.devices._protocol.vocabulary import FrameTest, Link, Settings
+from trio_commands.devices._protocol.link import LISTENING
+from trio_commands.devices._protocol.resync import AwaitReply, Resync, Tagged, policy_of
+from trio_commands.devices._protocol.vocabulary import Settings
 
 Hook = Callable[[Device], object]
 ON_CLOSE_TIME = 30.0
@@ -117,13 +120,14 @@ def open_device(
     Raises:
         TypeError: An argument has the wrong type.
         ValueError: The arguments do not fit together.
+        TimeoutError: With `wait`, the first `connect` took longer than 60 s.
         Exception: With `wait`, whatever the first `connect` or `on_connect` raised; and at the
             end, whatever `on_close` raised, unless another error is on its way out.
     """
     settings = Settings(
         framing=framing,
         watchdog=watchdog,
-        resync=resync,
+        policy=policy_of(resync),
         is_event=is_event,
         is_reset=is_reset,
         tag_of=tag_of,
@@ -131,11 +135,12 @@ def open_device(
         echo=check_flag("echo", echo),
         recover_timeout=check_duration("recover_timeout", recover_timeout),
         has_on_connect=on_connect is not None,
+        is_half_duplex=tag_of is not None and concurrency == 1,
     )
-    address = str(connect) if isinstance(connect, (TCP, UDP, Serial)) else "device"
+    address = str(connect) if isinstance(connect, (TCP, UDP, Serial)) else UNNAMED
     plan = Plan(watchdog, concurrency, max_pending, delay_before_next, name, address)
     _check_types(connect, settings, on_connect, on_close)
-    _check_fit(connect, settings, concurrency)
+    _check_fit(connect, settings, resync, concurrency)
     return _Assembly(connect, settings, plan, on_connect, on_close).open(check_flag("wait", wait))
 
 
@@ -162,15 +167,15 @@ class _Assembly:
     async def open(self, waits: bool) -> AsyncIterator[Device]:
         plan, self._handled_outside = self._plan, sys.exception()
         name = plan.name or plan.default_name
-        self._driver = driver = Driver(self._settings, name, joins_writes=plan.concurrency > 1)
-        self._connector = connector = Connector(driver, self._connect, name)
+        self._driver = driver = Driver(self._settings, name)
+        dialler = Dialler(driver, self._connect)
+        self._connector = connector = Connector(driver, dialler, joins_writes=plan.concurrency > 1)
         self._readiness = readiness = Readiness(driver, connector, self._call_on_connect)
-        driver.prepare = readiness.prepare
         async with BareNursery(patient=True) as services:
             try:
                 async with plan.open(Gate(readiness.recover, inf), driver, self._last) as processor:
-                    driver.supervise(Supervision(processor))
-                    self._device = Device(driver, readiness, processor)
+                    driver.supervise(Supervision(processor, driver.label))
+                    self._device = Device(driver, connector, readiness, processor)
                     if waits:
                         await connector.connect()
                     connector.start(services)
@@ -190,23 +195,23 @@ class _Assembly:
 
     async def _wait_until_set_up(self) -> None:
         core, driver = self._driver.core, self._driver
-        while core.link is Link.LISTENING:
+        while core.link.phase is LISTENING:
             await driver.changed.wait()
         try:
             self._readiness.is_opening = True
-            if core.needs_on_connect or core.needs_probe:
+            if core.link.needs_on_connect or core.link.needs_probe:
                 await self._readiness.set_up(self._device.processor)
         except RecoveryError as error:
             cause = error.__cause__
-            if core.needs_on_connect:
+            if core.link.needs_on_connect:
                 reraise(error if cause is None or isinstance(cause, OutOfStep) else cause)
-            driver.log(logging.WARNING, "set-up", str(cause))
+            driver.logbook.log(logging.WARNING, "set-up", str(cause))
         finally:
             self._readiness.is_opening = False
 
     async def _last(self) -> None:
         """`on_close` gets a task of its own, since Ctrl-C goes to the main one when that waits."""
-        if self._on_close is None or not self._connector.has_connected:
+        if self._on_close is None or self._connector.connection is None:
             return
         in_flight, errors = sys.exception(), list[Exception]()
         if in_flight is self._handled_outside:  # The block is merely inside an `except`.
@@ -219,7 +224,7 @@ class _Assembly:
             raise
         finally:
             if errors and in_flight is not None:
-                self._driver.log(logging.ERROR, "on_close", "on_close failed", errors.pop())
+                self._driver.logbook.log(logging.ERROR, "on_close", "on_close failed", errors.pop())
         if errors:
             reraise(errors.pop())
 
@@ -245,13 +250,9 @@ class _Assembly:
 
 def _check_types(connect: object, settings: Settings, *hooks: object) -> None:
     check_callable("connect", connect)
-    framing, resync = settings.framing, settings.resync
+    framing = settings.framing
     if isinstance(framing, type) or not isinstance(framing, Framing):
         raise TypeError(f'framing must be something like Delimited(b"\\n"), not {framing!r}')
-    if not isinstance(resync, Resync) or type(resync) is Resync:
-        raise TypeError(
-            f"resync must be AwaitReply(), Marker(probe), Reconnect() or Tagged(), not {resync!r}"
-        )
     for role in ("is_event", "is_reset", "tag_of"):
         if getattr(settings, role) is not None:
             check_plain(role, getattr(settings, role))
@@ -260,12 +261,12 @@ def _check_types(connect: object, settings: Settings, *hooks: object) -> None:
             check_callable(role, hook)
 
 
-def _check_fit(connect: object, settings: Settings, concurrency: float) -> None:
+def _check_fit(connect: object, settings: Settings, resync: Resync, concurrency: float) -> None:
     if settings.gap == inf:
         raise ValueError("gap must be finite: the device listens for that long before it writes")
-    if settings.tag_of is not None and not isinstance(settings.resync, AwaitReply):
+    if settings.tag_of is not None and not isinstance(resync, AwaitReply):
         raise ValueError("tag_of needs resync=AwaitReply(...), which knows what each tag owes")
-    if concurrency > 1 and settings.tag_of is None and not isinstance(settings.resync, Tagged):
+    if concurrency > 1 and settings.tag_of is None and not isinstance(resync, Tagged):
         raise ValueError(
             "concurrency above 1 needs tag_of= or resync=Tagged(), to tell the replies apart"
         )

@@ -49,7 +49,7 @@ class Model:
         def cut(data: bytes) -> list[bytes]:
             frames = list(cutter.feed(data))
             if cutter.spacing:  # A silence follows each write.
-                frames += [frame for _, frame, _ in cutter.after_silence()]
+                frames += [frame for _, frame, _ in filter(None, cutter.after_silence())]
             return frames
 
         cutter = cutter_for(self._framing)

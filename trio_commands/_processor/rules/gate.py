@@ -53,12 +53,20 @@ class Gate:
         self.recoveries = 0
         self.recovery: Recovery | None = None  # The one that is running.
         self.settled_at: float | None = None  # None once that time has been seen to pass.
+        self._rested_at = -inf  # The part of that which follows commands.
 
     def is_settling(self, now: float) -> bool:
         return self.settled_at is not None and now < self.settled_at
 
     def settle_until(self, time: float) -> None:
+        self._rested_at = max(self._rested_at, time)
         self.settled_at = time if self.settled_at is None else max(self.settled_at, time)
+
+    def hold_until(self, time: float) -> None:
+        self.settled_at = max(self._rested_at, time)
+
+    def end_settling(self) -> None:
+        self.settled_at, self._rested_at = None, -inf
 
     def require_recovery(self) -> None:
         self.needs_recovery = self.recover is not None

@@ -56,6 +56,7 @@ NEW, SUBMITTED, WAITING_FOR_ROOM, QUEUED, DROPPED, EXECUTING, ENDED = Phase
 class Owner(Protocol):
     """What a job may ask of the scheduler that it was submitted to."""
 
+    label: str
     trio_thread: TrioThread
     now: Callable[[], float]
 
@@ -142,6 +143,16 @@ class Job:
         return self.options.name or str(self.command.name)
 
     @property
+    def title(self) -> str:
+        """How the message of an error begins."""
+        label = "" if self.owner is None else self.owner.label
+        return f"{label}command {self.name!r}"
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.phase is QUEUED or self.phase is WAITING_FOR_ROOM
+
+    @property
     def has_started(self) -> bool:
         return self.phase is EXECUTING or self.phase is ENDED
 
@@ -149,7 +160,7 @@ class Job:
     def error(self) -> BaseException:
         if isinstance(self.result, Cancellation):
             how, kind = self.result
-            self.result = Failure(kind(f"command {self.name!r} {how}", self.command), None)
+            self.result = Failure(kind(f"{self.title} {how}", self.command), None)
         return self.result.error  # type: ignore[no-any-return]
 
     def event(self, kind: EventKind, detail: Any) -> Event:
@@ -201,7 +212,7 @@ class Job:
             how = f"passed its time_limit of {options.time_limit:g} s"
         else:
             how = f"passed its watchdog of {options.watchdog:g} s"
-        return Failure(CommandTimeoutError(f"command {self.name!r} {how}", self.command), None)
+        return Failure(CommandTimeoutError(f"{self.title} {how}", self.command), None)
 
     # The race of signals
 
@@ -215,6 +226,12 @@ class Job:
         self.verdict = verdict
         self.result = result
         return True
+
+    def final_verdict(self) -> State:
+        """Its body has unwound. If nothing has ended it, then its watchdog's scope did."""
+        if self.verdict is None:
+            self.verdict, self.result = WATCHDOG, self.timeout()
+        return self.verdict
 
     def signal(self, verdict: State, result: object) -> bool:
         """Offer a verdict from outside the body, and act on it if it wins."""

@@ -108,6 +108,7 @@ class Scheduler:
         self.report = self.publisher.report
         self.wake_worker: Callable[[], None] = lambda: None
         self.at_rest = Broadcast()  # Woken when nothing runs, and nothing can start.
+        self.label = ""  # What the messages of errors begin with, such as a device's name.
         self.is_paused = False
         self.is_closing = False  # Then a recovery ends as soon as no job waits for it.
         self.current_halt: Halt | None = None
@@ -254,14 +255,13 @@ class Scheduler:
 
     def on_alarm(self) -> None:
         now = self.now()
-        self.deadlines.reset()
         for job in self.deadlines.late_jobs(now):
             self._stop_waiting(job)
         self.deadlines.name_stuck(self.top.running_jobs(), now)
         if self.gate.settled_at is not None and self.gate.is_settling(now):
             self.deadlines.ring_by(self.gate.settled_at)
         elif self.gate.settled_at is not None:
-            self.gate.settled_at = None
+            self.gate.end_settling()
             self.wake()
 
     def _stop_waiting(self, job: Job) -> None:
@@ -375,6 +375,7 @@ class Scheduler:
         if job.phase is not SUBMITTED and (submitter := level.queue.leave(job)) is not None:
             submitter.on_admission()
         job.phase = DROPPED
+        self.deadlines.forget_waiting(job)
         self._exclusives_like(job).discard(job)
         self._after_change(level, concerns_all=job.options.is_exclusive)
         if not was_announced:
@@ -407,6 +408,8 @@ class Scheduler:
         level, options = job.level, job.options
         if job.phase is QUEUED:
             level.queue.leave(job)
+            if options.start_within != inf:
+                self.deadlines.forget_waiting(job)
         job.phase = EXECUTING
         host = level if level.reservation is None or options.is_forced else level.host()
         turn = Turn(job, host, task, self.held, job.context is not None)
@@ -446,6 +449,11 @@ class Scheduler:
     def settle_for(self, delay: float) -> None:
         self.gate.settle_until(settled_at := self.now() + delay)
         self.deadlines.ring_by(settled_at)
+
+    def hold_back(self, until: float) -> None:
+        """Like settling, but a later call can shorten the wait."""
+        self.gate.hold_until(until)
+        self.deadlines.ring_by(max(until, self.now()))
 
     def start_recovery(self, level: Level, task: Task) -> Turn:
         """For a level whose first job's action is RECOVER."""
@@ -606,7 +614,7 @@ def starts_beside(job: Job, holder: Job | Recovery) -> bool:
 
 def turn_away(job: Job, cause: Exception, why: str) -> None:
     """End a waiting job with a `RecoveryError`."""
-    error = RecoveryError(f"command {job.name!r} never started, because {why}", job.command)
+    error = RecoveryError(f"{job.title} never started, because {why}", job.command)
     error.__cause__ = cause
     job.abort(error)
 

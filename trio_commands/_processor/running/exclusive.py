@@ -19,7 +19,6 @@ from trio_commands._processor.rules.job import Job
 from trio_commands._processor.rules.levels import Level, Turn
 from trio_commands._processor.rules.options import Options
 from trio_commands._processor.rules.scheduler import Scheduler
-from trio_commands._processor.rules.state import WATCHDOG
 from trio_commands._processor.running.command import Command
 from trio_commands._processor.running.execution import (
     begin,
@@ -70,8 +69,7 @@ class Hold:
             if error is not None and type(error) is not _EndedAtStart:
                 escaping = None if note_error(self._scheduler, job, error) else error
         finally:
-            if job.verdict is None:
-                job.verdict, job.result = WATCHDOG, job.timeout()
+            job.final_verdict()
             end(self._scheduler, job, self._turn, is_raised=escaping is None)
         return job.failure() if escaping is None else escaping
 

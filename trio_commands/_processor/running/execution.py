@@ -78,11 +78,10 @@ async def execute(scheduler: Scheduler, job: Job, task: Task) -> None:
             if not note_error(scheduler, job, error):
                 raise
         finally:
-            if job.verdict is None:
-                job.verdict, job.result = WATCHDOG, job.timeout()
+            verdict = job.verdict or job.final_verdict()
             may_have_hook = type(command) is not FunctionCommand and has_begun
-            if may_have_hook and (hook := command._hook_after(job.verdict)):
-                turn.is_cleanup = job.verdict is not FINISHED
+            if may_have_hook and (hook := command._hook_after(verdict)):
+                turn.is_cleanup = verdict is not FINISHED
                 await _run_hook(job, hook)
         is_raised = job.context is None
     finally:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Coroutine
 from contextvars import Context, copy_context
+from math import inf
 from typing import Any
 
 import trio
@@ -62,8 +63,9 @@ class Workers:
 
     def stop(self) -> None:
         self._is_stopped = True
-        for scope in (*self._scopes, self._watch, self._scheduler.deadlines.alarm):
+        for scope in (*self._scopes, self._watch):
             scope.cancel()
+        self._scheduler.deadlines.alarm.ring_by(-inf)
 
     def pass_on(self, interruption: BaseException) -> None:
         """Raise it here or, if the caller is on another thread, from the processor's block."""
@@ -111,10 +113,8 @@ class Workers:
 
     @enable_ki_protection
     async def _ring_alarms(self) -> None:
-        deadlines = self._scheduler.deadlines
         while not self._is_stopped:
-            with deadlines.alarm:
-                await trio.sleep_forever()
+            await self._scheduler.deadlines.alarm.wait()
             self._scheduler.on_alarm()
 
     @enable_ki_protection

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import cycle
 from math import inf
 
 import trio
@@ -13,202 +13,147 @@ from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.errors import describe
 from trio_commands._common.interruptions import raise_if_interrupted
-from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.yielding import let_others_catch_up
+from trio_commands.devices._io.connection import Connection, Work
+from trio_commands.devices._io.dialling import Dialler
 from trio_commands.devices._io.driver import Driver
-from trio_commands.devices._io.transports import Connect, Transport, open_transport
-from trio_commands.devices._protocol.vocabulary import Link
+from trio_commands.devices._io.transports import Transport
+from trio_commands.devices._protocol.link import CLOSED, DOWN, LISTENING, OPEN
+from trio_commands.devices._protocol.vocabulary import HangUp
 
-FIRST_BACKOFF = 0.1
-MAX_BACKOFF = 2.0
-BACKOFF_IN_DEMAND = 0.5  # While a request waits.
-CONNECT_TIMEOUT = 60.0  # So that an attempt that hangs is not the last.
-SLACK = 3  # An attempt may be hanging once it has taken this many times as long as the fastest.
-LONGEST_CLOSING_WAIT = 30.0  # Stands in for a watchdog of `math.inf`.
-
-
-class _Race:
-    """Attempts to connect, side by side. It is over when one succeeds, or the first has failed."""
-
-    def __init__(self) -> None:
-        self.winner: Transport | None = None
-        self.is_over = trio.Event()
+LONGEST_CLOSING_WAIT = 30.0  # Stands in for a limit of `math.inf`.
 
 
 class Connector:
     """Its tasks are shielded, so that they serve until the processor has closed."""
 
-    def __init__(self, driver: Driver, connect: Connect, name: str) -> None:
-        self.has_connected = False
-        self.demand = 0  # How many wait for a connection.
+    _nursery: trio.Nursery
+
+    def __init__(self, driver: Driver, dialler: Dialler, *, joins_writes: bool) -> None:
+        self.connection: Connection | None = None  # The latest, which may have ended.
+        self.is_closing = False
         self._driver = driver
         self._core = driver.core
         self._settings = driver.core.settings
         self._log = driver.logbook.log
-        self._connect = connect
-        self._name = name
-        self._backoff = FIRST_BACKOFF
-        self._tried_at = -inf
-        self._skips_backoff = True
-        self._fastest = inf  # Seconds, of the attempts that have succeeded.
+        self._dialler = dialler
+        self._joins_writes = joins_writes
+        self._hang_up: HangUp | None = None
         self._timer_scope = trio.CancelScope(shield=True)
         self._connecting_scope = trio.CancelScope(shield=True)
-        self._pause = trio.CancelScope()
         self._is_serving = False
         self._closing = trio.Event()
+        driver.on_hang_up = self._note_hang_up
 
     async def connect(self) -> None:
-        self._adopt(await self._open())
-
-    async def _open(self) -> Transport:
-        began_at = trio.current_time()
-        transport = await open_transport(self._connect, self._name)
-        self._fastest = min(self._fastest, trio.current_time() - began_at)
-        return transport
-
-    def _adopt(self, transport: Transport) -> None:
-        self._driver.adopt(transport)
-        self.has_connected, self._skips_backoff = True, False
+        """Make the first connection, and raise if that fails."""
+        self._adopt(await self._dialler.dial_first())
 
     def start(self, nursery: trio.Nursery) -> None:
-        driver = self._driver
-        self._is_serving = driver.transport is not None
-        driver.pass_on = lambda exit: nursery.start_soon(_raise, exit)
-        keep_time = partial(driver.outlast_exit, driver.keep_time)
-        nursery.start_soon(self._shielded, self._timer_scope, keep_time, name="device timer")
-        nursery.start_soon(
-            self._shielded, self._connecting_scope, self._run, name="device connection"
-        )
+        self._nursery, shielded = nursery, self._shielded
+        keep_time = partial(self._outlast_exit, self._keep_time)
+        nursery.start_soon(shielded, self._timer_scope, keep_time, name="device timer")
+        nursery.start_soon(shielded, self._connecting_scope, self._run, name="device connection")
         nursery.start_soon(self._close_when_told, name="device closer")
 
-    def hurry(self) -> None:
-        """An urgent request waits: try at once."""
-        self._skips_backoff = self._core.link is not Link.LISTENING
-        self.reconsider()
-
-    def reconsider(self) -> None:
-        """A request waits, so the next attempt may be due sooner."""
-        self._pause.cancel()
+    @contextmanager
+    def in_demand(self, *, is_urgent: bool = False) -> Iterator[None]:
+        """A request waits for the device, so a connection is wanted soon."""
+        with self._dialler.in_demand(at_once=is_urgent and self._core.link.phase is not LISTENING):
+            yield
 
     def close(self) -> None:
-        self._driver.is_closing = True
+        self.is_closing = True
         self._closing.set()
 
     @enable_ki_protection
-    async def _shielded(self, scope: trio.CancelScope, work: Callable[[], Awaitable[None]]) -> None:
+    async def _shielded(self, scope: trio.CancelScope, work: Work) -> None:
         try:
             with scope:
                 await work()
         finally:
             self._shut()  # After a crash too, so that nobody waits for a task that is gone.
 
+    @enable_ki_protection
+    async def _outlast_exit(self, work: Work) -> None:
+        """A signal handler's `sys.exit` can land in any task, and `on_close` still needs ours."""
+        while True:
+            try:
+                return await work()
+            except SystemExit as exit:
+                self._nursery.start_soon(_raise, exit)
+
     def _shut(self) -> None:
         try:
+            if self.connection is not None:
+                self.connection.stop()
             self._driver.close()
         finally:
             self._timer_scope.cancel()
-            if not self._is_serving:  # Else it says goodbye first.
+            if not self._is_serving:  # A connection says goodbye first.
                 self._connecting_scope.cancel()
 
-    # Connecting
+    # The timer
 
-    async def _run(self) -> None:
-        transport = self._driver.transport
-        async with BareNursery() as nursery:  # An attempt that has lost may be slow to unwind.
-            while True:
-                if transport is not None:
-                    await self._serve(transport)
-                if self._core.link is Link.CLOSED:
-                    return
-                await self._wait_for_backoff()
-                transport = await self._try_to_connect(nursery)
-
-    async def _serve(self, transport: Transport) -> None:
-        self._is_serving, opened_at = True, trio.current_time()
-        try:
-            await self._driver.serve(transport)
-            if self._core.link is Link.CLOSED:
-                await self._say_goodbye(transport)
-        finally:
-            await self._close(transport)
-            self._is_serving = False
-        self._tried_at = trio.current_time()
-        if self._core.has_answered or self._tried_at >= opened_at + MAX_BACKOFF:
-            self._backoff = FIRST_BACKOFF
-        if (hang_up := self._driver.hang_up) is not None and self._core.link is not Link.CLOSED:
-            level = logging.WARNING if hang_up.was_felt else logging.INFO
-            self._log(level, "loss", hang_up.why, hang_up.cause if hang_up.was_felt else None)
-
-    async def _wait_for_backoff(self) -> None:
+    async def _keep_time(self) -> None:
         driver = self._driver
         while True:
-            pause = min(self._backoff, BACKOFF_IN_DEMAND) if self.demand else self._backoff
-            if self._skips_backoff or (driver.hang_up is not None and driver.hang_up.at_once):
-                pause = 0
-            due = inf if self._core.link is Link.CUT else self._tried_at + pause
-            with trio.move_on_at(due) as self._pause:
-                await driver.state_changed.wait()
-            if trio.current_time() >= due:
-                driver.hang_up, self._skips_backoff = None, False
-                self._backoff = min(2 * self._backoff, MAX_BACKOFF) if pause else self._backoff
-                return
+            await driver.alarm.wait()
+            await self._read_up_to(now := driver.now())
+            self._core.on_timer(now)
+            driver.act()
+            driver.state_changed.wake()  # Listening may have ended, with `on_connect` now due.
 
-    async def _try_to_connect(self, nursery: trio.Nursery) -> Transport | None:
-        self._tried_at, race = trio.current_time(), _Race()
-        nursery.start_soon(self._run_race, race, name="device attempts")
+    async def _read_up_to(self, now: float) -> None:
+        """A reply that came in time must be read before it is given up."""
+        if may_give_up := self._core.ledger.expiry.timers.earliest <= now:
+            await let_others_catch_up()
+        hurry_at = inf if may_give_up else now + self._settings.gap
+        if self.connection is not None:
+            await self.connection.catch_up(lambda: self._driver.now() >= hurry_at)
+
+    # One connection after another
+
+    async def _run(self) -> None:
+        while True:
+            if self.connection is not None:
+                await self._serve(self.connection)
+            if self._core.link.phase is CLOSED:
+                return
+            transport = await self._dialler.dial_until_connected()
+            if self._core.link.phase is not DOWN:
+                return await self._close(transport)
+            self._adopt(transport)
+
+    def _adopt(self, transport: Transport) -> None:
+        driver, self._is_serving = self._driver, True
+        self.connection = connection = Connection(
+            driver, transport, joins_writes=self._joins_writes
+        )
+        self._core.connected(driver.now(), connection.sent_so_far, may_be_dead=transport.is_tcp)
+        driver.act()
+
+    def _note_hang_up(self, hang_up: HangUp) -> None:
+        assert self.connection is not None
+        self._hang_up = hang_up
+        self.connection.stop()
+        if hang_up.at_once:
+            self._dialler.skip_backoff()
+
+    async def _serve(self, connection: Connection) -> None:
         try:
-            await race.is_over.wait()
+            await connection.serve(self._outlast_exit)
+            if self._core.link.phase is CLOSED:
+                await self._say_goodbye(connection)
         finally:
-            race.is_over.set()
-            if race.winner is not None and self._core.link is Link.CLOSED:
-                await self._close(race.winner)
-                race.winner = None
-        if race.winner is not None:
-            self._adopt(race.winner)
-        return race.winner
-
-    @enable_ki_protection
-    async def _run_race(self, race: _Race) -> None:
-        """The first attempt may hang or merely be slow, so it goes on while fresh ones are made."""
-
-        @enable_ki_protection
-        async def try_first() -> None:
-            await self._attempt(race, CONNECT_TIMEOUT)
-            race.is_over.set()
-
-        async with BareNursery() as attempts:
-            attempts.start_soon(try_first, name="device attempt")
-            attempts.start_soon(self._try_beside, race, name="device attempt")
-            await race.is_over.wait()
-            attempts.cancel_scope.cancel()
-
-    @enable_ki_protection
-    async def _try_beside(self, race: _Race) -> None:
-        usual = max(BACKOFF_IN_DEMAND, min(SLACK * self._fastest, self._settings.recover_timeout))
-        for allowance in cycle((1, 2, 4)):  # The link may have become slow as well.
-            await trio.sleep_until(self._tried_at + usual)
-            while not self.demand:
-                with trio.CancelScope() as self._pause:
-                    await trio.sleep_forever()
-            if race.is_over.is_set():
-                return
-            self._tried_at = trio.current_time()
-            await self._attempt(race, allowance * usual)
-
-    async def _attempt(self, race: _Race, seconds: float) -> None:
-        trouble = f"connecting took longer than {seconds:.3g} s"
-        try:
-            with trio.move_on_after(seconds):
-                transport = await self._open()
-                if race.is_over.is_set():
-                    return await self._close(transport)
-                race.winner = transport
-                return race.is_over.set()
-        except Exception as error:
-            raise_if_interrupted(error)
-            trouble = f"connecting failed with {describe(error)}"
-        if not race.is_over.is_set():
-            self._core.outage = trouble
-            self._log(logging.WARNING, "connect", trouble)
+            await self._close(connection.transport)
+            self._is_serving = False
+        self._dialler.note_ended(has_answered=self._core.link.has_answered)
+        if (hang_up := self._hang_up) is not None and self._core.link.phase is not CLOSED:
+            if hang_up.failed_a_request:
+                self._log(logging.WARNING, "loss", hang_up.why, hang_up.cause)
+            else:
+                self._log(logging.INFO, "loss", hang_up.why)
 
     async def _close(self, transport: Transport) -> None:
         try:
@@ -237,30 +182,31 @@ class Connector:
 
     async def _flush(self) -> None:
         """Half a request can be a valid other request, so a write that has begun must end."""
-        core, driver = self._core, self._driver
         await trio.lowlevel.checkpoint()  # The writer may have yet to set its deadline.
-        deadline = trio.current_time() + self._patience
-        if driver.write_deadline != inf:
-            deadline = max(deadline, driver.write_deadline)
+        if (connection := self.connection) is None:
+            return
+        outbox, deadline = self._core.outbox, trio.current_time() + self._patience
+        if connection.write_deadline != inf:
+            deadline = max(deadline, connection.write_deadline)
         with trio.move_on_at(deadline):
-            while driver.transport is not None and (core.writing or core.outbox):
-                await driver.changed.wait()
+            while connection.is_live and (outbox.writing or outbox.waiting):
+                await self._driver.changed.wait()
 
     async def _wait_for_owed_replies(self) -> None:
         """Or whoever opens the port next would take them for answers."""
         core, timeout = self._core, self._settings.recover_timeout
         with trio.move_on_after(LONGEST_CLOSING_WAIT if timeout == inf else timeout):
-            while core.ledger.debts and core.link in (Link.LISTENING, Link.OPEN):
+            while core.ledger.debts and core.link.phase in (LISTENING, OPEN):
                 await self._driver.changed.wait()
         if core.ledger.debts:
             text = "closed while a reply was owed, which the next user of this wire may receive"
             self._log(logging.WARNING, "owed", text)
 
-    async def _say_goodbye(self, transport: Transport) -> None:
+    async def _say_goodbye(self, connection: Connection) -> None:
         with trio.move_on_after(self._patience):
-            await trio.sleep_until(self._driver.drained_at)
+            await trio.sleep_until(connection.drained_at)
             try:
-                await transport.say_goodbye(is_confirmed=self._core.is_confirmed)
+                await connection.transport.say_goodbye(is_confirmed=self._core.outbox.is_confirmed)
             except Exception as error:  # The peer has gone first.
                 self._log(logging.INFO, "goodbye", f"closing met {describe(error)}")
 

@@ -12,7 +12,7 @@ from trio_commands._common.events import Event, EventKind, Traffic, new_id
 from trio_commands._processor.supervision import Supervision
 from trio_commands.devices._protocol.core import Core
 from trio_commands.devices._protocol.diagnosis import shown
-from trio_commands.devices._protocol.ledger import Request
+from trio_commands.devices._protocol.entries import Entry
 from trio_commands.devices._protocol.vocabulary import DeviceState, Fate, Report
 
 logger = logging.getLogger("trio_commands.devices")
@@ -44,20 +44,24 @@ class Logbook:
         if (count := self._count((kind, level), trio.current_time())).bit_count() == 1:
             self._write(level, text, count, error)
 
-    def sent(self, request: Request, now: float) -> None:
-        data = request.data or b""
+    def is_watched(self) -> bool:
+        """Whether anybody wants to hear of all the traffic."""
+        return bool(self.supervision.observers) or wire_logger.isEnabledFor(logging.DEBUG)
+
+    def sent(self, entry: Entry, now: float) -> None:
+        data = entry.request.data
         wire_logger.debug("%s: sent %s", self._name, _Bytes(data))
-        self._emit(EventKind.SENT, request, now, Traffic(data))
+        self._emit(EventKind.SENT, entry, now, Traffic(data))
 
     def received(self, report: Report, now: float) -> None:
-        data, fate, request, error = report
+        data, fate, entry, error = report
         if fate in _WELCOME:
             wire_logger.debug("%s: received %s, %s", self._name, _Bytes(data), fate.value)
-            self._emit(EventKind.RECEIVED, request, now, Traffic(data, fate.value))
+            self._emit(EventKind.RECEIVED, entry, now, Traffic(data, fate.value))
             return
-        if self._core.is_watched:
+        if self.is_watched():
             wire_logger.debug("%s: discarded %s: %s", self._name, _Bytes(data), fate.value)
-            self._emit(EventKind.DISCARDED, request, now, Traffic(data, fate.value))
+            self._emit(EventKind.DISCARDED, entry, now, Traffic(data, fate.value))
         level = _LEVELS.get(fate, logging.WARNING) if error is None else logging.ERROR
         if (count := self._count((fate, level), now)).bit_count() == 1:
             text = f"discarded {shown(self._core, data)}, as {fate.value}"
@@ -77,9 +81,10 @@ class Logbook:
         tally = f" ({count} like this so far)" if count > 2 else ""
         logger.log(level, "%s: %s%s", self._name, text, tally, exc_info=error)
 
-    def _emit(self, kind: EventKind, request: Request | None, now: float, detail: Any) -> None:
+    def _emit(self, kind: EventKind, entry: Entry | None, now: float, detail: Any) -> None:
         if self.supervision.observers:
-            parent_id = None if request is None or request.job is None else request.job.id
+            command = None if entry is None else entry.reply.command
+            parent_id = None if command is None else command.id
             self.supervision.emit(Event(kind, new_id(), parent_id, self._name, 0, now, detail))
 
 

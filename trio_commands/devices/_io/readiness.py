@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
-from math import inf
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -19,15 +18,16 @@ from trio.lowlevel import enable_ki_protection
 from trio_commands import CommandCancelled, CommandProcessor, RecoveryError
 from trio_commands._common.calling import call_user
 from trio_commands._common.nurseries import BareNursery
-from trio_commands._processor.supervision import Job, Recovery, turn_away
-from trio_commands.devices._io.connecting import MAX_BACKOFF, Connector
-from trio_commands.devices._io.driver import Driver, is_unwinding
+from trio_commands._processor.supervision import Handle, Recovery
+from trio_commands.devices._io.connecting import Connector
+from trio_commands.devices._io.dialling import MAX_BACKOFF
+from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.errors import ConnectionLost
 from trio_commands.devices._protocol.diagnosis import SLOW_ON_CONNECT, why_hopeless, why_not_ready
+from trio_commands.devices._protocol.entries import Entry, Reply, Request
 from trio_commands.devices._protocol.errors import OutOfStep
-from trio_commands.devices._protocol.ledger import OWED, Request
-from trio_commands.devices._protocol.probing import Prober
-from trio_commands.devices._protocol.vocabulary import READY, Link
+from trio_commands.devices._protocol.link import CLOSED, CUT, OPEN
+from trio_commands.devices._protocol.vocabulary import READY
 
 BUSY = (
     "another exchange on this device still expects frames: "
@@ -37,7 +37,7 @@ NO_RECOVERY = (
     "the device cannot become READY, since this urgent command keeps on_connect from running: "
     "give it a start_within that leaves time for that, or send again without waiting"
 )
-CLOSED = "the device is closed: use it inside its block"
+IS_CLOSED = "the device is closed: use it inside its block"
 _inside_on_connect: ContextVar[object] = ContextVar("inside_on_connect", default=None)
 
 
@@ -50,7 +50,6 @@ class Readiness:
         self._core = driver.core
         self._settings = driver.core.settings
         self._connector = connector
-        self._prober = Prober(driver.core)
         self._on_connect = on_connect
         self._on_connect_scope: trio.CancelScope | None = None
         self._on_connect_began = 0.0
@@ -76,46 +75,35 @@ class Readiness:
     async def _make_ready(self, recovery: Recovery) -> None:
         core = self._core
         while core.state is not READY:
-            if self._is_on_connect_due:
+            if self._core.is_on_connect_due:
                 await self._call_on_connect(recovery)
             else:
                 await self._work_on_trouble(None)
 
-    async def _work_on_trouble(self, job: Job | None) -> None:
+    async def _work_on_trouble(self, command: Handle | None) -> None:
         """Send a probe if one is due, or else wait for a change. Then look again."""
         core, driver = self._core, self._driver
-        if core.link is Link.CLOSED:
-            raise trio.ClosedResourceError(CLOSED)
+        if core.link.phase is CLOSED:
+            raise trio.ClosedResourceError(IS_CLOSED)
         if (why := why_hopeless(core)) is not None:
             raise OutOfStep(why)
         if trio.current_time() < (
-            probe_at := max(self._prober.due_at, driver.supervision.settled_at)
+            probe_at := max(core.probe_due_at, driver.supervision.settled_at)
         ):
-            with self._in_demand(), trio.move_on_at(probe_at):
+            with self._connector.in_demand(), trio.move_on_at(probe_at):
                 await driver.changed.wait()
             # Those whose time is up at this same instant go first, and may leave nobody to serve.
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
-        elif driver.supervision.urgent_beside(job):
-            await driver.supervision.wait_out_urgent(job)
+        elif driver.supervision.has_urgent_beside(command):
+            await driver.supervision.wait_out_urgent(command)
         else:
-            self._prober.probe(trio.current_time(), driver.supervision.recovery)
+            core.probe(trio.current_time(), Reply(command=driver.supervision.recovery))
             driver.act()
-
-    @contextmanager
-    def _in_demand(self) -> Iterator[None]:
-        connector = self._connector
-        connector.demand += 1
-        if self._core.link is Link.DOWN and connector.demand == 1:
-            connector.reconsider()
-        try:
-            yield
-        finally:
-            connector.demand -= 1
 
     async def _call_on_connect(self, recovery: Recovery) -> None:
         core = self._core
-        session, interruptions = core.session, core.interruptions
+        session, setbacks = core.link.session, self._setbacks
         self._on_connect_began = trio.current_time() - recovery.held_for
         self._on_connect_scope = scope = trio.CancelScope()
         token = _inside_on_connect.set(scope)
@@ -124,10 +112,10 @@ class Readiness:
                 await call_user(self._on_connect)
                 core.on_connect_ran(session, trio.current_time())
                 return self._driver.act()
-            raise OutOfStep(self._after_timeout(SLOW_ON_CONNECT))
+            raise OutOfStep(self._after_timeout(self._why_on_connect_is_slow()))
         except Exception as error:
-            is_lost = core.session != session and not self.is_opening
-            is_cut_off = is_lost or core.interruptions != interruptions
+            is_lost = core.link.session != session and not self.is_opening
+            is_cut_off = is_lost or self._setbacks != setbacks
             if is_cut_off and isinstance(error, (trio.BrokenResourceError, CommandCancelled)):
                 return  # It is simply due again.
             core.on_connect_failed(session, trio.current_time())
@@ -137,6 +125,16 @@ class Readiness:
             self._on_connect_scope = None
             _inside_on_connect.reset(token)
 
+    @property
+    def _setbacks(self) -> int:
+        """Counts what can end an `on_connect` through no fault of its own."""
+        return self._core.link.resets + self._core.ledger.rivals_cancelled
+
+    def _why_on_connect_is_slow(self) -> str:
+        first = self._core.ledger.first_of(None)
+        is_probing = first is not None and first.request.is_probe
+        return why_not_ready(self._core, trio.current_time()) if is_probing else SLOW_ON_CONNECT
+
     @enable_ki_protection
     async def _turn_away_overdue(self, recovery: Recovery) -> None:
         """Those who come later are due later, so each round needs to sort only once."""
@@ -144,11 +142,12 @@ class Readiness:
         await self._sleep_out(recovery, self._trouble_since)
         waiting_for = self._driver.supervision.waiting_for
         while True:
-            waiting = [job for job in waiting_for(recovery) if not job.options.urgent]
-            for job in sorted(waiting, key=lambda job: job.since):
-                if job.verdict is None:
-                    await self._sleep_out(recovery, job.since)
-                    self._turn_away(job)
+            waiting = [command for command in waiting_for(recovery) if not command.is_urgent]
+            for command in sorted(waiting, key=lambda command: command.queued_at):
+                if command.is_waiting:
+                    await self._sleep_out(recovery, command.queued_at)
+                if command.is_waiting:
+                    command.turn_away(self._cause())
             if not waiting_for(recovery) and self._on_connect_scope is None:
                 return recovery.abandon()
             if not waiting:
@@ -161,7 +160,7 @@ class Readiness:
         while True:
             await self._driver.supervision.wait_out_urgent(None)
             now = trio.current_time()
-            due = self._core.excused_until(since) + max(timeout, least)
+            due = self._core.recover_timeout_starts_at(since) + max(timeout, least)
             due += recovery.held_for - held_before
             if now >= due:
                 return
@@ -173,13 +172,9 @@ class Readiness:
                 self._on_connect_scope.cancel()
                 await trio.sleep_until(due)
 
-    def _turn_away(self, job: Job) -> None:
-        if job.verdict is None and not job.has_started:
-            turn_away(job, cause := self._cause(), str(cause))
-
     def _cause(self) -> Exception:
         why = self._after_timeout(why_not_ready(self._core, trio.current_time()))
-        is_offline = self._core.link not in (Link.OPEN, Link.CUT)
+        is_offline = self._core.link.phase not in (OPEN, CUT)
         return ConnectionLost(why) if is_offline else OutOfStep(why)
 
     def _after_timeout(self, why: str) -> str:
@@ -187,67 +182,78 @@ class Readiness:
 
     # For a request that has its turn already
 
-    async def prepare(self, request: Request, job: Job) -> None:
-        """Return once it may be written. A wait is outside its command's watchdog."""
+    async def prepare(self, request: Request, command: Handle) -> Request:
+        """Wait until it may be written, outside the watchdog. Returns it with what is now known."""
         run = self._on_connect_scope
-        request.is_from_on_connect = run is not None and _inside_on_connect.get() is run
-        if self._may_write(request, job):
-            return
-        watchdog = job.options.watchdog
-        job.reset_watchdog(inf)
+        request = request._replace(
+            is_urgent=command.is_urgent,
+            is_from_on_connect=run is not None and _inside_on_connect.get() is run,
+            pause_after=command.delay_before_next,
+        )
+        if self._may_write(request, command):
+            return request
         try:
-            await (self._reach if request.is_urgent else self._clear_the_way)(request, job)
-            await trio.lowlevel.checkpoint_if_cancelled()  # It may have come after the wake-up.
+            with command.watchdog_stopped():
+                await (self._reach if request.is_urgent else self._clear_the_way)(request, command)
+                await trio.lowlevel.checkpoint_if_cancelled()  # It may have come after the wake-up.
         except (OutOfStep, ConnectionLost) as cause:
-            raise RecoveryError(f"nothing was sent: {cause}", job.command) from cause
-        finally:
-            job.reset_watchdog(watchdog)
+            message = f"{self._driver.label}nothing was sent: {cause}"
+            raise RecoveryError(message, command.command) from cause
+        return request
 
-    def _may_write(self, request: Request, job: Job) -> bool:
+    def refuse_if_closed(self, command: Handle | None) -> None:
+        is_closed = self._core.link.phase is CLOSED or self._connector.is_closing
+        if is_closed or self._driver.supervision.is_shut_out(command):
+            raise trio.ClosedResourceError(IS_CLOSED)
+
+    def _may_write(self, request: Request, command: Handle) -> bool:
         core, supervision = self._core, self._driver.supervision
-        if core.link is Link.CLOSED or supervision.is_shut_out(job):
-            raise trio.ClosedResourceError(CLOSED)
-        if request.is_urgent and core.link is Link.OPEN:
-            core.make_way(request, trio.current_time(), self._is_doomed)
+        self.refuse_if_closed(command)
+        if request.is_urgent and core.link.phase is OPEN:
+            core.make_way(request, trio.current_time(), self._is_being_cancelled)
             self._driver.act()
-            return core.link is Link.OPEN
-        is_up = core.link is Link.OPEN if request.is_from_on_connect else core.state is READY
-        return is_up and core.is_clear_for(request) and not supervision.urgent_beside(job)
+            return core.link.phase is OPEN
+        is_up = core.link.phase is OPEN if request.is_from_on_connect else core.state is READY
+        return (
+            is_up
+            and core.ledger.is_clear_for(request)
+            and not supervision.has_urgent_beside(command)
+        )
 
-    def _is_doomed(self, request: Request) -> bool:
-        return is_unwinding(request) or self._driver.supervision.is_shut_out(request.job)
+    def _is_being_cancelled(self, entry: Entry) -> bool:
+        return is_unwinding(entry) or self._driver.supervision.is_shut_out(entry.reply.command)
 
-    async def _reach(self, request: Request, job: Job) -> None:
+    async def _reach(self, request: Request, command: Handle) -> None:
         """An urgent request needs only a connection."""
-        self._connector.hurry()
-        with self._in_demand(), trio.move_on_after(self._settings.recover_timeout):
-            while not self._may_write(request, job):
-                if self._core.link is Link.CUT:
-                    raise OutOfStep(self._core.outage)
+        timeout = self._settings.recover_timeout
+        with self._connector.in_demand(is_urgent=True), trio.move_on_after(timeout):
+            while not self._may_write(request, command):
+                if self._core.link.phase is CUT:
+                    raise OutOfStep(self._core.link.outage)
                 await self._driver.changed.wait()
             return
         raise self._cause()
 
-    async def _clear_the_way(self, request: Request, job: Job) -> None:
+    async def _clear_the_way(self, request: Request, command: Handle) -> None:
         core, supervision = self._core, self._driver.supervision
-        while not self._may_write(request, job):
-            if supervision.urgent_beside(job):
-                await supervision.wait_out_urgent(job)
+        while not self._may_write(request, command):
+            if supervision.has_urgent_beside(command):
+                await supervision.wait_out_urgent(command)
             elif self._is_busy(request):
                 raise RuntimeError(BUSY)
             elif self._settings.tag_of and (why := self._driver.refusal((request.tag,))):
                 raise why
             elif core.state is READY or request.is_from_on_connect:
-                await self._work_on_trouble(job)
+                await self._work_on_trouble(command)
             else:
                 supervision.set_needs_recovery(True)
-                await supervision.run_inside(job, _nothing, name="resync")
+                await supervision.run_inside(command, _nothing, name="resync")
 
     def _is_busy(self, request: Request) -> bool:
         """Whether it would wait for an exchange that cannot go on until it returns."""
         lane = self._core.ledger.lanes.get(request.tag, ())
         ends = (lane[0], lane[-1]) if lane else ()
-        return any(r.stage is not OWED and r.exchange and not r.is_with(request) for r in ends)
+        return any(e.request.conversation and not (e.debt or e.is_with(request)) for e in ends)
 
     # With no request waiting
 
@@ -281,28 +287,31 @@ class Readiness:
             with suppress(CommandCancelled):
                 await self.set_up(processor)
         except RecoveryError as error:
-            self._driver.log(logging.WARNING, "set-up", "it is still not ready", error.__cause__)
+            self._driver.logbook.log(
+                logging.WARNING, "set-up", "it is still not ready", error.__cause__
+            )
             await trio.sleep(MAX_BACKOFF)
 
     async def _set_up_without_recovery(self) -> None:
-        if self._is_on_connect_due:
+        if self._core.is_on_connect_due:
             raise RecoveryError(NO_RECOVERY)
         await self._work_on_trouble(None)
 
     @property
-    def _is_on_connect_due(self) -> bool:
-        core = self._core
-        return core.link is Link.OPEN and core.needs_on_connect and not core.is_out_of_step
-
-    @property
     def _needs_setting_up(self) -> bool:
         core = self._core
-        if core.link is not Link.OPEN:
+        if core.link.phase is not OPEN:
             return False
-        if core.is_out_of_step and not core.has_marker:
+        if core.ledger.is_out_of_step and self._settings.policy.probe is None:
             return False
-        is_awaited = core.is_out_of_step and bool(self._driver.state_watchers)
-        return core.needs_on_connect or core.needs_probe or is_awaited
+        is_awaited = core.ledger.is_out_of_step and bool(self._driver.state_watchers)
+        return core.link.needs_on_connect or core.link.needs_probe or is_awaited
+
+
+def is_unwinding(entry: Entry) -> bool:
+    """Whether its caller was cancelled, and has yet to run and say so."""
+    has_left = entry.request.conversation is None and not entry.reply.waiter.is_awaited
+    return bool(has_left or entry.reply.command.is_unwinding)
 
 
 async def _nothing() -> None:

@@ -5,19 +5,21 @@ Requests can hold passwords, so their bytes are never shown here, nor is an echo
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from math import inf
 
 from trio_commands.devices._protocol.core import Core
+from trio_commands.devices._protocol.entries import QUEUED, Entry
 from trio_commands.devices._protocol.errors import preview
-from trio_commands.devices._protocol.ledger import QUEUED, Request
-from trio_commands.devices._protocol.vocabulary import Fate, Link, TagState
+from trio_commands.devices._protocol.link import CUT, OPEN
+from trio_commands.devices._protocol.vocabulary import Fate
 
 _CHOICES = (
     "If the reply may never come, choose resync=AwaitReply(lost_after=...), Marker(...), "
     "Reconnect() or Tagged(), or call device.assume_in_sync(). A command that must go out "
     "regardless takes urgent=True, or belongs in on_close"
 )
+_STILL_ARRIVING = "the reply was still arriving, so the watchdog is too short"
 SLOW_ON_CONNECT = "on_connect has not ended: raise recover_timeout"
 SHORTEST_SECRET = 4  # A shorter request is not looked for in what comes back.
 LEAST_OVERLAP = 6  # Of a longer one, this many bytes in a row are taken for an echo.
@@ -25,11 +27,11 @@ LEAST_OVERLAP = 6  # Of a longer one, this many bytes in a row are taken for an 
 
 def shown(core: Core, data: bytes) -> str:
     """Bytes that came, for a log or an error."""
-    request = core.last_write
-    if request is not None and core.settings.echo and request.awaits_echo:
+    last = core.outbox.last_write
+    if last is not None and last.awaits_echo:
         return f"{len(data)} bytes, which may be a damaged echo"
     start = data[:64]  # More than a preview has.
-    masked = _without_echoes(start, core.recent_writes)
+    masked = _without_echoes(start, core.outbox.recent_writes)
     if masked == start:
         return preview(data)
     cure = "" if core.settings.echo else "; if it is an echo, give echo=True"
@@ -47,100 +49,137 @@ def _without_echoes(data: bytes, writes: Iterable[bytes]) -> bytes:
     return bytes(masked)
 
 
-def why_unanswered(core: Core, request: Request) -> str:
-    if request.stage is QUEUED or request.went_nowhere:
-        obstacle = "another write had not ended" if core.writing else "the device kept talking"
-        return f"it was not written, as {obstacle}{_unfinished(core, 0, '. ')}"
-    if request.written_at is None:
+def why_unanswered(core: Core, entry: Entry, now: float) -> str:
+    if entry.stage is QUEUED or entry.went_nowhere:
+        is_writing = bool(core.outbox.writing)
+        obstacle = "another write had not ended" if is_writing else "the device kept talking"
+        return _sentences(f"it was not written, as {obstacle}", _unfinished(core, 0))
+    if entry.written_at is None:
         return "the device did not take the whole write in time"
-    if request.awaits_echo:
+    if entry.awaits_echo:
         return "its echo never came: check the wiring, or leave out echo=True"
-    if request.is_behind or request.is_doubtful:
-        return (
-            "it was written, but could not be confirmed, as the device was out of step. "
-            "To ask again, first `await device.wait_for(DeviceState.READY)`"
-        )
-    if not request.expects_reply:
+    if entry.is_behind or entry.is_doubtful:
+        return _why_unconfirmed(core)
+    if not entry.request.expects_reply:
         return "its last byte had not left the port yet"
-    seen = sighting(core, request.mark)
-    if request.count:
-        return f"after {request.count} frames, the reply had not ended{seen and '. ' + seen}"
-    if not seen and core.cutter.end > request.mark:
+    return _what_came_instead(core, entry, now)
+
+
+def _why_unconfirmed(core: Core) -> str:
+    if core.settings.tag_of is not None:
+        return (
+            "it was written, but could not be confirmed, as its tag still owed a reply. "
+            "Ask again without urgent=True, which waits until the tag is back in step"
+        )
+    return (
+        "it was written, but could not be confirmed, as the device was out of step. "
+        "To ask again, first `await device.wait_for(DeviceState.READY)`"
+    )
+
+
+def _what_came_instead(core: Core, entry: Entry, now: float) -> str:
+    reader, seen = core.reader, sighting(core, entry.mark)
+    is_in_mid_frame = reader.is_arriving and reader.cutter.start >= entry.mark
+    if entry.count:
+        is_flowing = is_in_mid_frame or now < core.ledger.answered_at + core.settings.gap
+        cure = ": check is_last, or else the watchdog is too short" if is_flowing else ""
+        return _sentences(f"after {entry.count} frames, the reply had not ended{cure}", seen)
+    if is_in_mid_frame:
+        size = reader.cutter.end - reader.cutter.start
+        return _sentences(f"after {size:,} bytes, {_STILL_ARRIVING}", _discarded(core, entry.mark))
+    if seen:
+        return seen
+    if reader.cutter.end > entry.mark:
         return "all that came was an event, an empty frame, or the reply to another request"
-    return seen or "nothing was received"
+    if not core.link.has_answered and (greeting := _discarded(core, 0)):
+        return f"nothing was received after the request. Before that, {greeting}"
+    return "nothing was received"
 
 
 def sighting(core: Core, since: float) -> str:
     """What has come after this position of the stream, and was of no use."""
-    turned_away = ""
-    if core.last_discard is not None and core.last_discard[0] > since:
-        report = core.last_discard[1]
-        turned_away = f"{shown(core, report.data)} came, but {report.fate.value}"
-        if report.fate is Fate.GARBAGE:
-            turned_away += " (size_of or check turned it away)"
-    return turned_away + _unfinished(core, since, ". " if turned_away else "")
+    return _sentences(_discarded(core, since), _unfinished(core, since))
 
 
-def _unfinished(core: Core, since: float, joint: str) -> str:
-    cutter = core.cutter
+def _discarded(core: Core, since: float) -> str:
+    last = core.ledger.last_discard
+    if last is None or last[0] <= since:
+        return ""
+    data, fate = last[1].data, last[1].fate
+    hint = " (size_of or check turned it away)" if fate is Fate.GARBAGE else ""
+    return f"{shown(core, data)} came, but {fate.value}{hint}"
+
+
+def _unfinished(core: Core, since: float) -> str:
+    cutter = core.reader.cutter
     if cutter.start == cutter.end or cutter.end <= since:
         return ""
     pending = shown(core, cutter.peek(cutter.start, min(cutter.end - cutter.start, 4096)))
-    return f"{joint}{pending} came, but made no frame: {cutter.expectation}"
+    return f"{pending} came, but made no frame: {cutter.expectation}"
 
 
 def why_not_ready(core: Core, now: float) -> str:
-    if core.link is Link.CUT:
-        return core.outage
-    if core.link is not Link.OPEN:
-        return f"the device is offline: {core.outage}"
-    if core.is_out_of_step:
+    link = core.link
+    if link.phase is CUT:
+        return link.outage
+    if link.phase is not OPEN:
+        return f"the device is offline: {link.outage}"
+    if core.ledger.is_out_of_step:
         return _why_owed(core, core.ledger.lanes[None][0], now)
-    if core.needs_on_connect:
+    if link.needs_on_connect:
         return SLOW_ON_CONNECT
     return "a write has not ended"
 
 
 def why_hopeless(core: Core) -> str | None:
     """Why no wait can bring the device back in step, if that is so."""
-    if core.link is Link.CUT:
-        return core.outage
-    if core.link is not Link.OPEN or core.has_marker or not core.is_out_of_step:
+    link, policy = core.link, core.settings.policy
+    if link.phase is CUT:
+        return link.outage
+    if link.phase is not OPEN or policy.probe is not None or not core.ledger.is_out_of_step:
         return None
     lane = core.ledger.lanes[None]
-    may_expire = core.ledger.lost_after != inf or lane[0].forget_at is not None
+    may_expire = policy.lost_after != inf or lane[0].forget_at is not None
     if may_expire or not any(map(_is_endless, lane)):
         return None
     return (
-        "an unknown amount is owed, which waiting cannot clear: an exchange was cut "
-        f"short with no is_last, or a connection ended in mid-frame. {_CHOICES}"
+        "an unknown amount is owed, which waiting cannot clear. Either an exchange ended while a "
+        "send with no is_last was unanswered (if it is never answered, call x.done()), or a "
+        f"connection ended in mid-frame, or require_resync() was called. {_CHOICES}"
     )
 
 
-def _is_endless(debt: Request) -> bool:
-    is_open_ended = debt.expects_reply and debt.is_last is None
-    return debt.owed_since != inf and is_open_ended and debt.forget_at is None
+def _is_endless(entry: Entry) -> bool:
+    is_open_ended = entry.request.expects_reply and entry.request.is_last is None
+    return entry.debt is not None and is_open_ended and entry.forget_at is None
 
 
-def why_refused(core: Core, tag: object, now: float) -> str | None:
+def why_refused(core: Core, tag: Hashable, now: float) -> str | None:
     """Why a request for this tag fails at once, if it does."""
-    state = core.ledger.state_of(tag, now)
-    if state is TagState.RESTING:
-        losses = core.ledger.losses[tag]
+    ledger = core.ledger
+    if ledger.rests.is_resting(tag, now):
+        losses = ledger.rests[tag]
         return (
             f"tag {tag!r} has lost {losses.in_a_row} replies in a row, and rests for another "
             f"{losses.rest_until - now:.3g} s. Is that unit there, and switched on?"
         )
-    if state is TagState.STUCK:
-        return f"for tag {tag!r}, {_why_owed(core, core.ledger.lanes[tag][0], now)}"
+    if ledger.is_stuck(tag, now):
+        return f"for tag {tag!r}, {_why_owed(core, ledger.lanes[tag][0], now)}"
     return None
 
 
-def _why_owed(core: Core, debt: Request, now: float) -> str:
-    seen = sighting(core, debt.mark)
-    if debt.is_probe:
-        return f"the marker was not answered: check the probe, or raise recover_timeout. {seen}"
-    what = "echo of" if debt.awaits_echo else "reply to"
-    age = now - (debt.made_at if debt.written_at is None else debt.written_at)
+def _why_owed(core: Core, entry: Entry, now: float) -> str:
+    seen = sighting(core, entry.mark)
+    if entry.request.is_probe:
+        advice = "the marker was not answered: check the probe, or raise recover_timeout"
+        return _sentences(advice, seen)
+    what = "echo of" if entry.awaits_echo else "reply to"
+    age = now - (entry.made_at if entry.written_at is None else entry.written_at)
     owed = f"the {what} an earlier request is still owed, after {age:.3g} s"
-    return ". ".join(filter(None, (owed, seen, _CHOICES)))
+    is_of_exchange = entry.request.conversation is not None and not entry.count
+    cure = "If that send of an exchange is never answered, call x.done()" if is_of_exchange else ""
+    return _sentences(owed, seen, cure, _CHOICES)
+
+
+def _sentences(*parts: str) -> str:
+    return ". ".join(filter(None, parts))

@@ -17,5 +17,13 @@ class Broken(Exception):
     """The core's word for `ConnectionLost`, which is what users get."""
 
 
+def as_framing_error(error: Exception) -> FramingError:
+    if isinstance(error, FramingError):
+        return error.with_traceback(None)  # That would keep the bytes alive, in a cycle.
+    wrapped = FramingError(f"the framing's decoder raised {error!r}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
 def preview(data: bytes | bytearray) -> str:
     return repr(bytes(data[:40])) + ("..." if len(data) > 40 else "")

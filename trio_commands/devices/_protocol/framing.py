@@ -1,57 +1,35 @@
-"""Cutting bytes into frames. No I/O here: the frames are the same however the bytes arrive."""
+"""The framings that users choose from. Each makes a cutter, which does the work."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Iterable, Iterator
-from heapq import heappop, heappush
-from itertools import chain
+from collections.abc import Callable
 from math import inf
-from typing import Protocol, runtime_checkable
 
 from trio_commands._common.callables import check_plain
 from trio_commands._common.quantities import check_count, check_duration, check_flag
-from trio_commands.devices._protocol.errors import FramingError, preview
+from trio_commands.devices._protocol.cutters import (
+    MAX_FRAME,
+    Cutter,
+    DatagramCutter,
+    Decoder,
+    DelimitedCutter,
+    ForeignCutter,
+    Framing,
+    SilenceCutter,
+    SizedCutter,
+    SizeOf,
+)
 
-MAX_FRAME = 2**20
-GARBAGE_RUN = 16  # Bytes skipped at a time, so that garbage costs a piece about what a frame does.
-LONG_FRAME = 256
-MOST_UNMEASURED = 32  # Starts of unknown size that a search for a good frame may pass.
-Piece = tuple[int, bytes, bool]  # Where it starts in the stream, its bytes, and if it is a frame.
-SizeOf = Callable[[bytearray], int | None]
-
-
-class Decoder(Protocol):
-    """The framing state of one connection, for a `Framing` of your own."""
-
-    @property
-    def pending(self) -> bytes:
-        """The bytes of an unfinished frame."""
-
-    def feed(self, data: bytes) -> Iterable[bytes]:
-        """Take more bytes, and yield the frames that they complete.
-
-        Args:
-            data: Any piece of the stream.
-
-        Raises:
-            FramingError: The bytes make no sense. The device then drops the connection.
-        """
-
-
-@runtime_checkable
-class Framing(Protocol):
-    """How payloads go onto a wire, and frames come off it."""
-
-    def encode(self, payload: bytes) -> bytes:
-        """The bytes to write.
-
-        Args:
-            payload: What the user gave to `request` or `send`.
-        """
-
-    def decoder(self) -> Decoder:
-        """A fresh `Decoder`."""
+__all__ = [
+    "Datagrams",
+    "Decoder",
+    "Delimited",
+    "Framing",
+    "Silence",
+    "Sized",
+    "check_bytes",
+    "cutter_for",
+]
 
 
 class _BuiltIn:
@@ -124,7 +102,7 @@ class Delimited(_BuiltIn):
         return data
 
     def _cutter(self) -> Cutter:
-        return _DelimitedCutter(self._delimiters, self._skip_empty, self._max_frame)
+        return DelimitedCutter(self._delimiters, self._skip_empty, self._max_frame)
 
 
 class Sized(_BuiltIn):
@@ -156,7 +134,7 @@ class Sized(_BuiltIn):
         self._max_frame = check_count("max_frame", max_frame)
 
     def _cutter(self) -> Cutter:
-        return _SizedCutter(self._size_of, self._check, self._max_frame)
+        return SizedCutter(self._size_of, self._check, self._max_frame)
 
 
 class Silence(_BuiltIn):
@@ -176,288 +154,20 @@ class Silence(_BuiltIn):
         self._max_frame = check_count("max_frame", max_frame)
 
     def _cutter(self) -> Cutter:
-        return _SilenceCutter(self._seconds, self._max_frame)
+        return SilenceCutter(self._seconds, self._max_frame)
 
 
 class Datagrams(_BuiltIn):
     """Each datagram, or each item of a channel, is one frame. Payloads are written as they are."""
 
     def _cutter(self) -> Cutter:
-        return _DatagramCutter(MAX_FRAME)
-
-
-class Cutter:
-    """A `Decoder` that also tells where in the stream each frame began, and what it skipped.
-
-    `start` is the position of the first byte that is not yet cut, and `end` follows the last. All
-    that one `cut` gives must be taken before the next.
-    """
-
-    expectation = "the framing found no whole frame in them"
-    finds_ends = False  # Whether frames end in the right place, wherever they were begun.
-    joins_writes = True
-    minds_gap = False  # Whether `after_silence` is due after the device's `gap`.
-    spacing = 0.0  # The silence that ends a frame, if one does.
-
-    def __init__(self, max_frame: int) -> None:
-        self.max_frame = max_frame
-        self.start = self.end = 0
-        self.show: Callable[[bytes], str] = preview  # How an error quotes what came.
-        self._buffer = bytearray()
-
-    @property
-    def pending(self) -> bytes:
-        return bytes(self._buffer)
-
-    def feed(self, data: bytes) -> Iterator[bytes]:
-        return (piece for _, piece, is_frame in self.cut(data) if is_frame)
-
-    def cut(self, data: bytes) -> Iterator[Piece]:
-        self._buffer += data
-        self.end += len(data)
-        return self._pieces()
-
-    def after_silence(self) -> Iterator[Piece]:
-        return iter(())
-
-    def recount(self) -> None:
-        """Bring `start` up to date, if it can lag."""
-
-    def peek(self, at: int, count: int) -> bytes:
-        return bytes(self._buffer[at - self.start : at - self.start + count])
-
-    def drop_to(self, position: int) -> None:
-        """Begin the next frame there."""
-        self._take(0, skip=position - self.start)
-
-    def _pieces(self) -> Iterator[Piece]:
-        raise NotImplementedError
-
-    def _take(self, size: int, skip: int = 0, *, is_frame: bool = True) -> Piece:
-        piece = self.start, bytes(self._buffer[:size]), is_frame
-        del self._buffer[: size + skip]  # O(1): a bytearray only moves its start.
-        self.start += size + skip
-        return piece
-
-    def _too_long(self) -> FramingError:
-        beginning = self.show(bytes(self._buffer[:64]))
-        self._buffer.clear()  # The error's traceback would keep it alive.
-        return FramingError(
-            f"a frame that begins {beginning} is longer than "
-            f"max_frame={self.max_frame}: check the framing, or raise max_frame"
-        )
-
-
-class _DelimitedCutter(Cutter):
-    finds_ends = True
-
-    def __init__(self, delimiters: list[bytes], skip_empty: bool, max_frame: int) -> None:
-        super().__init__(max_frame)
-        self.expectation = f"a frame must end with {' or '.join(map(repr, delimiters))}"
-        # One that holds another before its own end could only win by how the bytes were cut.
-        enders = [long for long in delimiters if not any(d in long[:-1] for d in delimiters)]
-        self._search = re.compile(b"|".join(map(re.escape, enders))).search
-        self._longest = max(map(len, enders))
-        self._skip_empty = skip_empty
-        # Of (b"\r", b"\r\n") the first ends a frame, and then the rest of the second is dropped.
-        self._rests = {
-            ender: sorted(d[len(ender) :] for d in delimiters if d != ender and d.startswith(ender))
-            for ender in enders
-        }
-        self._expected_rests: list[bytes] = []
-        self._searched = 0  # No delimiter starts before this position, so none is searched twice.
-
-    def drop_to(self, position: int) -> None:
-        """If that drops half a delimiter, the other half must not begin the next frame."""
-        if position == self.end and self._buffer:
-            halves = ((d[:at], d[at:]) for d in self._rests for at in range(1, len(d)))
-            self._expected_rests = sorted(b for a, b in halves if self._buffer.endswith(a))
-        super().drop_to(position)
-
-    def _pieces(self) -> Iterator[Piece]:
-        while self._buffer and not (self._expected_rests and self._awaits_rest()):
-            match = self._search(self._buffer, max(0, self._searched - self.start))
-            if match is None or match.start() > self.max_frame:
-                self._searched = self.end - self._longest + 1
-                if self._searched - self.start > self.max_frame or match is not None:
-                    raise self._too_long()
-                return
-            size, ender = match.start(), bytes(match[0])
-            self._expected_rests = self._rests[ender]
-            piece = self._take(size, skip=len(ender))
-            if size or not self._skip_empty:
-                yield piece
-
-    def _awaits_rest(self) -> bool:
-        for rest in self._expected_rests:
-            if self._buffer.startswith(rest):
-                self._take(0, skip=len(rest))
-                break
-            if rest.startswith(self._buffer):
-                return True
-        self._expected_rests = []
-        return False
-
-
-class _SizedCutter(Cutter):
-    expectation = "size_of asks for more"
-
-    def __init__(
-        self, size_of: SizeOf, check: Callable[[bytes], object] | None, max_frame: int
-    ) -> None:
-        super().__init__(max_frame)
-        self.minds_gap = check is not None
-        self._size_of = size_of
-        self._check = check
-        self._size: int | None = None
-        self._scouted = 0  # Each start before this position has been measured.
-        self._unmeasured: list[int] = []  # But for these, whose size was still unknown.
-        self._candidates: list[tuple[int, int]] = []  # A heap of their ends and starts.
-
-    def drop_to(self, position: int) -> None:
-        super().drop_to(position)
-        self._size = None
-
-    def _pieces(self) -> Iterator[Piece]:
-        buffer, garbage = self._buffer, bytearray()
-        while buffer:
-            size = self._size = self._size or self._measure(buffer)
-            if size is None or size > len(buffer):
-                break
-            self._size = None
-            if not (size and (self._check is None or self._is_good(self.start, size))):
-                garbage += self._take(1)[1]
-                size = 0
-            if garbage and (size or len(garbage) == GARBAGE_RUN):
-                yield self.start - len(garbage), bytes(garbage), False
-                garbage.clear()
-            if size:
-                yield self._take(size)
-        if garbage:
-            yield self.start - len(garbage), bytes(garbage), False
-
-    def after_silence(self) -> Iterator[Piece]:
-        while self.minds_gap and (position := self._find_good_frame()) is not None:
-            self._size = None
-            yield self._take(position - self.start, is_frame=False)
-            yield from self._pieces()
-
-    def _find_good_frame(self) -> int | None:
-        """The first one behind the unfinished frame. No start is checked twice."""
-        self._scout()
-        while self._candidates and self._candidates[0][0] <= self.end:
-            end, start = heappop(self._candidates)
-            if start > self.start and self._is_good(start, end - start):
-                return start
-        return None
-
-    def _scout(self) -> None:
-        """Measure the frame that would start at each byte behind the first."""
-        again = [start for start in self._unmeasured if start > self.start]
-        self._scouted, self._unmeasured = max(self._scouted, self.start + 1), []
-        at = again[0] if again else self._scouted
-        rest = self._buffer[at - self.start :]
-        for start in chain(again, range(self._scouted, self.end)):
-            if len(self._unmeasured) == MOST_UNMEASURED:
-                return
-            del rest[: start - at]
-            at, self._scouted = start, max(self._scouted, start + 1)
-            if (size := self._measure(rest)) is None:
-                self._unmeasured.append(start)
-            elif size:
-                heappush(self._candidates, (start + size, start))
-
-    def _is_good(self, start: int, size: int) -> bool:
-        assert self._check is not None
-        frame = self.peek(start, size)
-        try:
-            return bool(self._check(frame))
-        except Exception as error:
-            raise FramingError(f"check raised {error!r} for {self.show(frame)}") from error
-
-    def _measure(self, buffer: bytearray) -> int | None:
-        try:
-            size = self._size_of(buffer)
-        except Exception as error:
-            raise FramingError(
-                f"size_of raised {error!r} for {self.show(bytes(buffer[:64]))}"
-            ) from error
-        if size is not None and not (isinstance(size, int) and (size >= 0 or self._check)):
-            raise FramingError(
-                f"size_of gave {size!r} for {self.show(bytes(buffer[:64]))}: it must give the "
-                "frame's whole length, None while that is unknown, or 0 if no frame starts there"
-            )
-        if 0 <= (len(buffer) if size is None else size) <= self.max_frame:
-            return size
-        if self._check is None:
-            raise self._too_long()
-        return 0
-
-
-class _SilenceCutter(Cutter):
-    expectation = "the silence that ends a frame has not come"
-    joins_writes = False
-
-    def __init__(self, seconds: float, max_frame: int) -> None:
-        super().__init__(max_frame)
-        self.spacing = seconds
-
-    def _pieces(self) -> Iterator[Piece]:
-        if len(self._buffer) > self.max_frame:
-            raise self._too_long()
-        yield from ()
-
-    def after_silence(self) -> Iterator[Piece]:
-        if self._buffer:
-            yield self._take(len(self._buffer))
-
-
-class _DatagramCutter(Cutter):
-    joins_writes = False
-
-    def _pieces(self) -> Iterator[Piece]:
-        piece = self._take(len(self._buffer))
-        self.start = self.end = self.end + 1  # So that an empty one has a position of its own.
-        yield piece
-
-
-class _ForeignCutter(Cutter):
-    """Around a user's own decoder, which tells only what is pending."""
-
-    def __init__(self, framing: Framing) -> None:
-        super().__init__(getattr(framing, "max_frame", MAX_FRAME))
-        self._framing = framing
-        self._decoder = framing.decoder()
-
-    def cut(self, data: bytes) -> Iterator[Piece]:
-        arrival = self.end
-        self.end += len(data)
-        return self._relay(data, arrival)
-
-    def peek(self, at: int, count: int) -> bytes:
-        return self._decoder.pending[at - self.start :][:count]
-
-    def drop_to(self, position: int) -> None:
-        rest = self.peek(position, self.end - position)
-        self._decoder, self.start = self._framing.decoder(), position
-        list(self._decoder.feed(rest) if rest else ())
-
-    def _relay(self, data: bytes, arrival: int) -> Iterator[Piece]:
-        start = self.start
-        for frame in self._decoder.feed(data):
-            yield start, frame, True
-            start = self.start = arrival
-        if arrival - self.start <= LONG_FRAME:  # Copying it for each of its pieces is quadratic.
-            self.start = self.end - len(self._decoder.pending)
-
-    def recount(self) -> None:
-        self.start = max(self.start, self.end - len(self._decoder.pending))
+        return DatagramCutter(MAX_FRAME)
 
 
 def cutter_for(framing: Framing) -> Cutter:
     if isinstance(framing, _BuiltIn) and type(framing).decoder is _BuiltIn.decoder:
         return framing._cutter()
-    return _ForeignCutter(framing)
+    return ForeignCutter(framing)
 
 
 def check_bytes(name: str, value: object) -> bytes:

@@ -1,378 +1,525 @@
-"""The record of which replies are owed, and so of whom each frame answers. No I/O here.
+"""The ledger records which replies are owed, and so whom each frame answers.
 
-Each tag has a lane of requests, oldest first. Without `tag_of`, all are in the lane of None. A
-request enters when it is made, and leaves when its last frame comes. One whose caller has gone
-stays as a debt, which swallows its frames. Only the first of a lane can be given up as lost.
+Each tag has a *lane* of entries, oldest first. Without `tag_of`, all are in the lane of None. An
+entry joins its lane when the request is made, and leaves when the last frame of its reply comes.
+Two rules keep replies right.
+
+A frame answers an entry only if it began at or after the entry's *mark*, which is the position
+that the stream had reached when the request was written:
+
+    device   old reply      reply
+    us            A?                       `old reply` began before the mark, so it is discarded
+                  ^ mark
+
+An entry whose caller has gone stays in its lane as a *debt*, and swallows its own reply. No
+ordinary request is written until the lane is empty:
+
+    device                   a       b
+    us       A?     x            B?        `a` pays the debt, and only then is B written
+                    ^ timeout
+
+An urgent request is written even so. It is then *behind* the debt, and takes a frame only once the
+debt has been paid. If the debt is merely given up, nobody can tell whose the next frame is. The
+urgent entry is then *doubtful*: it swallows a reply as usual, but its caller is given nothing.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from heapq import heapify, heappop, heappush
+from collections import Counter, deque
+from collections.abc import Collection, Hashable, Iterable
+from itertools import takewhile
 from math import inf
-from typing import Any, NamedTuple
 
+from trio_commands.devices._protocol.entries import (
+    ANY_TAG,
+    AWAITED,
+    OVER,
+    OWED,
+    QUEUED,
+    Conversation,
+    Debt,
+    DebtKind,
+    Entry,
+    Reply,
+    Request,
+)
+from trio_commands.devices._protocol.errors import Broken, FramingError
+from trio_commands.devices._protocol.expiry import Expiry, Rests
+from trio_commands.devices._protocol.reader import Reader
+from trio_commands.devices._protocol.resync import FORGET, OWE
 from trio_commands.devices._protocol.vocabulary import (
-    STAGE_MOVES,
-    FrameTest,
+    Action,
+    Cancel,
+    Fate,
+    Report,
     Settings,
-    Stage,
-    TagState,
+    Unblock,
 )
 
-QUEUED, AWAITED, OWED, OVER = Stage
 MOST_DEBTS = 1024  # In one lane. More are merged into one of unknown size.
-LEAST_FRAME_COST = 16  # Or empty frames could pile up without bound.
-LOSSES_BEFORE_REST = 3
-FIRST_REST, LONGEST_REST = 1.0, 10.0
-REMEMBER_LOSSES = 60.0
-MOST_DEAD_TIMERS = 16  # Beyond one for each debt.
-ANY_TAG = object()  # The lane of those who listen for frames that no request wants.
-
-
-def always(frame: bytes) -> bool:
-    return True
-
-
-class Request:
-    """One write, and the reply to it. Either may be missing.
-
-    Without `is_last`, the reply is open-ended: any number of frames.
-    """
-
-    # Most requests leave most of this as it is, so the class holds the defaults.
-    exchange: object = None
-    expects_reply = True
-    claim: FrameTest | None = None
-    prompt: bytes | None = None
-    follows: Request | None = None  # An open-ended request of its exchange, which it ends.
-    is_urgent = False
-    is_probe = False
-    is_from_on_connect = False
-    rivals: tuple[Request, ...] = ()  # Cut off for this urgent one, and yet to be cancelled.
-    job: Any = None  # With `waiter`, the driver's own.
-    waiter: Any = None
-
-    stage = QUEUED
-    mark: float = inf  # Only a frame that begins at or after this position can answer it.
-    made_at = 0.0
-    written_at: float | None = None  # When its last byte has left.
-    deadline = -inf  # Of its command, once its caller has gone.
-    count = 0
-    unread = 0  # Bytes in `frames`.
-    error: Exception | None = None
-    awaits_echo = False
-    takes_one = False  # Open-ended, but another request follows it.
-    is_behind = False  # It was written out of step, and takes no frame until it is first.
-    is_doubtful = False  # What it takes may not be its own, so its caller is given nothing.
-    clock_from = -inf  # Its `lost_after` counts from this or from its write, whichever is later.
-    forget_at: float | None = None  # Instead of `lost_after`, when the device has been reset.
-    is_after_reset = False  # It came after that, and has its `forget_at` from the one before it.
-    owed_since = inf
-    ticket = -1  # Of the one timer that counts for it.
-    is_tail = False  # It stands for the rest of a frame that a lost connection tore.
-    is_only_tail = False  # And for no reply, so it is forgotten after one watchdog.
-    went_nowhere = False  # It is over, and not a byte of it was written.
-    is_error_raised = False
-    is_cut_off = False  # It is among the `rivals` of an urgent one.
-    has_prompted = False  # The device may be waiting for input, so the next send ends it.
-    is_given_up = False  # A send or a receive of its exchange has stopped waiting for it.
-    is_finished_with = False  # Its exchange has gone on to the next.
-
-    def __init__(
-        self, data: bytes | None, tag: Hashable, accept: FrameTest | None, is_last: FrameTest | None
-    ) -> None:
-        self.data = data
-        self.tag = tag
-        self.accept = accept
-        self.is_last = is_last
-        self.frames: deque[bytes] = deque()
-
-    @property
-    def was_read(self) -> bool:
-        return self.count > len(self.frames)
-
-    @property
-    def is_abandoned(self) -> bool:
-        return self.deadline != -inf
-
-    @property
-    def is_answered(self) -> bool:
-        return self.stage is OVER and self.count > 0 and not self.is_doubtful
-
-    @property
-    def is_sent(self) -> bool:
-        """Whether the write has ended, and its echo has come if one is due."""
-        if self.expects_reply:
-            return self.written_at is not None and not self.awaits_echo
-        return self.written_at is not None and self.stage is OVER
-
-    def put(self, frame: bytes) -> None:
-        self.frames.append(frame)
-        self.unread += len(frame) if len(frame) > LEAST_FRAME_COST else LEAST_FRAME_COST
-
-    def take(self) -> bytes:
-        self.unread -= max(len(self.frames[0]), LEAST_FRAME_COST)
-        return self.frames.popleft()
-
-    def renew(self) -> None:
-        """Undo the end of one that went nowhere, for another attempt."""
-        self.stage, self.mark, self.error = QUEUED, inf, None
-        self.went_nowhere = self.is_behind = self.is_doubtful = False
-
-    def move(self, stage: Stage) -> None:
-        assert stage in STAGE_MOVES[self.stage], f"{self.stage} cannot become {stage}"
-        self.stage = stage
-
-    def is_with(self, other: Request) -> bool:
-        """Whether both belong to one caller, who is still there."""
-        same = self is other or (self.exchange is not None and self.exchange is other.exchange)
-        return same and self.stage is not OWED
-
-
-class Losses(NamedTuple):
-    in_a_row: int
-    last_at: float
-
-    @property
-    def rest_until(self) -> float:
-        extra = self.in_a_row - LOSSES_BEFORE_REST
-        return (
-            -inf if extra < 0 else self.last_at + min(FIRST_REST * 2 ** min(extra, 9), LONGEST_REST)
-        )
+MOST_UNREAD = 64 * 2**20
+_UNREADABLE_TAG = object()
+_INCOMPLETE = "bytes that made no good frame came during this reply, so it may have lost a frame"
+_ENDLESS = (
+    f"more than {MOST_UNREAD >> 20} MiB of this reply are unread, and it has not ended: check "
+    "is_last, or receive its frames as they come in an exchange"
+)
 
 
 class Ledger:
-    """Only the first of a lane has a timer, and `debts` counts the `OWED` in all the lanes."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.lanes: dict[Hashable, deque[Request]] = {}
-        self.awaited: dict[Request, None] = {}  # Those in the lanes whose callers wait.
-        self.debts = 0
-        self.losses: OrderedDict[Hashable, Losses] = OrderedDict()  # The oldest first.
-        self.freed: list[Hashable] = []  # Tags that no longer hold requests back.
-        self.lost_after = settings.resync._lost_after
+    def __init__(self, settings: Settings, actions: deque[Action], max_frame: int) -> None:
+        self.lanes: dict[Hashable, deque[Entry]] = {}
+        self.awaited: dict[Entry, None] = {}  # The written entries whose callers wait for a reply.
+        self.debts = 0  # In all the lanes.
+        self.expiry = Expiry(settings)
+        self.rests = Rests()
+        self.rivals: dict[Entry, None] = {}  # Cut off by an urgent request, and not yet told.
+        self.rivals_cancelled = 0
+        self.has_forgotten = False  # A reply that may still come, under `Reconnect` or `Tagged`.
+        self.prompt: bytes | None = None  # Of the exchange that wrote last.
+        self.answered_at = -inf
+        self.last_discard: tuple[int, Report] | None = None  # With the position of its end.
         self._settings = settings
-        self._watchdog = settings.watchdog
-        self._timers: list[tuple[float, int, Request]] = []
-        self._tickets = itertools.count()
+        self._missing = settings.policy.missing
+        self._actions = actions
+        self._most_unread = max(MOST_UNREAD, max_frame)
+        self._claimants: dict[Entry, Conversation] = {}
+        self._claims = Counter[Conversation]()  # So that an event need not visit every entry.
 
-    # Entering and leaving
+    # What others ask
 
-    def enter(self, request: Request) -> None:
-        if (lane := self.lanes.get(request.tag)) is None:
-            lane = self.lanes[request.tag] = deque()
-        lane.append(request)
+    @property
+    def is_out_of_step(self) -> bool:
+        """Whether a debt holds up all requests. With tags, a debt holds up only its own."""
+        return self.debts > 0 and self._settings.tag_of is None
 
-    def strike_out(self, request: Request, now: float) -> None:
-        """Its reply has come, or none will."""
-        if request.expects_reply or request.stage is OWED:
-            self._leave_lane(request, now)
-        was_owed = request.stage is OWED
-        self.awaited.pop(request, None)
-        request.move(OVER)
-        if was_owed:
-            self.debts -= 1
-            self._prune_timers()
+    def entries(self) -> list[Entry]:
+        return [entry for lane in self.lanes.values() for entry in lane]
 
-    def withdraw(self, request: Request, now: float) -> None:
-        request.went_nowhere = True
-        self.strike_out(request, now)
+    def first_of(self, tag: Hashable) -> Entry | None:
+        return self.lanes[tag][0] if tag in self.lanes else None
 
-    def _leave_lane(self, request: Request, now: float) -> None:
-        lane = self.lanes[request.tag]
-        was_first = lane[0] is request
-        lane.remove(request)
-        if not lane:
-            del self.lanes[request.tag]
-            if self._settings.tag_of is not None:
-                self.freed.append(request.tag)
-        elif was_first:
-            if (heir := lane[0]).is_behind:
-                heir.clock_from = now
-                if (
-                    request.forget_at is not None
-                    and not request.is_only_tail
-                    and heir.forget_at is None
-                ):
-                    heir.forget_at = max(now, request.forget_at) + self.patience_after_reset
-                    heir.is_after_reset = True
-            self.set_timer(heir)
+    def is_clear_for(self, request: Request) -> bool:
+        """Whether nothing is owed that an ordinary request would have to wait for."""
+        if (lane := self.lanes.get(request.tag)) is None or self._missing is FORGET:
+            return True
+        if not (lane[0].is_with(request) and lane[-1].is_with(request)):
+            return False
+        if self._settings.tag_of is None:
+            return not self.debts
+        return lane[-1].is_open_ended and lane[0].count > 0  # One at a time for each tag.
 
-    def owe(self, request: Request, now: float) -> None:
-        """Nobody waits for it any more."""
-        if not request.expects_reply:  # It owes its echo.
-            self.enter(request)
-        self.awaited.pop(request, None)
-        request.move(OWED)
-        request.owed_since = now
-        if request.is_last is None:
-            request.claim = None  # Or it would swallow those events for ever.
+    def is_stuck(self, tag: Hashable, now: float) -> bool:
+        return tag in self.lanes and self.expiry.is_stuck(self.lanes[tag][0], now)
+
+    def explains_bytes_before(self, position: int, entry: Entry) -> bool:
+        """Whether an unfinished frame may be the reply to something older than this entry."""
+        if self.is_out_of_step and not (entry.request.is_probe or self.first_of(None) is entry):
+            return True
+        return any(
+            other.mark < position and (other is not entry.follows or other.may_go_on)
+            for other in self.awaited
+        )
+
+    def rivals_of(self, urgent: Request) -> list[Entry]:
+        """Those whose callers wait for replies that could be confused with this request's."""
+        before = takewhile(lambda e: e.request is not urgent, self.lanes.get(urgent.tag, ()))
+        return [entry for entry in before if not entry.debt and not entry.is_with(urgent)]
+
+    # From the making of a request to the end of its write
+
+    def enter(self, entry: Entry, now: float) -> None:
+        entry.made_at, request = now, entry.request
+        if request.expects_reply:
+            self.lanes.setdefault(request.tag, deque()).append(entry)
+        if request.conversation is not None and request.conversation.claim is not None:
+            self._claimants[entry] = request.conversation
+            self._claims[request.conversation] += 1
+
+    def admit_urgent(self, entry: Entry, now: float, *, may_be_out_of_step: bool) -> None:
+        """Cut off its rivals, and note whether its own reply can be trusted."""
+        request = entry.request
+        if request.expects_reply and self._missing is OWE:
+            for rival in self.rivals_of(request):
+                self.cut_off(rival)
+                self.let_go(rival, now)
+            others = (other for other in self.lanes[request.tag] if other is not entry)
+            entry.is_behind = any(e.is_behind or not e.is_with(request) for e in others)
+        if request.expects_reply:
+            entry.is_doubtful |= may_be_out_of_step or (entry.is_behind and not request.is_plain)
+        self.cancel_rivals()
+
+    def cut_off(self, rival: Entry) -> None:
+        rival.is_doubtful = True  # What it has so far is no whole reply.
+        self.rivals[rival] = None
+
+    def cancel_rivals(self) -> None:
+        """Not before the urgent request is written, since their errors may cancel its caller."""
+        rivals, self.rivals = self.rivals, {}
+        for rival in rivals:
+            self.rivals_cancelled += 1
+            self._actions.append(Cancel(rival))
+            self.fail(rival, Broken("an urgent request was written while this one waited"))
+
+    def begin(self, entry: Entry, mark: float | None, now: float) -> None:
+        """Its write begins. It has no mark yet if an echo is to come first."""
+        assert entry.stage is QUEUED
+        entry.stage, request = AWAITED, entry.request
+        if mark is None:
+            entry.awaits_echo = True
+        elif request.expects_reply:
+            entry.mark = mark
+        if request.expects_reply:
+            self.awaited[entry] = None
+        if request.conversation is not None:
+            self.prompt = request.conversation.prompt
+        if entry.follows is not None:
+            self._end_open_reply(entry, entry.follows)
+        if request.is_probe:
+            self._owe(entry, DebtKind.PROBE, now)
+
+    def _end_open_reply(self, entry: Entry, earlier: Entry) -> None:
+        entry.follows = None
+        if earlier.stage is not AWAITED or earlier.is_doubtful:
+            return
+        if earlier.may_go_on and not earlier.count:
+            earlier.takes_one = True
+            return
+        if earlier.may_go_on and not entry.awaits_echo:
+            entry.mark = earlier.mark  # Its frames are still wanted, a half-received one too.
+        self._strike_out(earlier, entry.made_at)
+        self._actions.append(earlier)
+
+    def note_written(self, entry: Entry, now: float, drained_at: float) -> None:
+        entry.written_at, request = drained_at, entry.request
+        if entry.debt is not None:
+            self._start_clock(entry, drained_at)
+        elif entry.stage is AWAITED and not (request.expects_reply or entry.awaits_echo):
+            self._strike_out(entry, now)
+        if request.conversation is not None or not request.expects_reply:
+            self._actions.append(entry)
+
+    def note_write_failed(self, entry: Entry, now: float, *, may_have_arrived: bool) -> None:
+        if may_have_arrived or entry.request.is_probe:  # A probe stands for the debts before it.
+            self._start_clock(entry, now)
+        elif entry.stage is not OVER:
+            entry.awaits_echo, entry.went_nowhere = False, True
+            self._strike_out(entry, now)
+
+    def note_echo(self, entry: Entry, mark: float, now: float, *, has_come: bool) -> None:
+        entry.awaits_echo = False
+        if entry.stage is OVER:
+            return
+        if entry.request.expects_reply:
+            entry.mark = mark
+            entry.is_doubtful |= not has_come
+        else:
+            self._strike_out(entry, now)
+        self._actions.append(entry)
+
+    # Frames
+
+    def offer(self, start: int, frame: bytes, now: float, *, is_event: bool) -> Entry | None:
+        """Give a frame to the oldest entry that wants it. An event goes only to a claim."""
+        claims = None
+        if is_event and not (claims := [c for c in self._claims if c.claim and c.claim(frame)]):
+            return None
+        tag = None if self._settings.tag_of is None else self._tag_of(frame)
+        entry = self._route(start, frame, tag, claims) or self._route(start, frame, ANY_TAG, claims)
+        if entry is None:
+            return None
+        request = entry.request
+        if request.is_last is not None:
+            is_over = bool(request.is_last(frame))
+        else:
+            is_over = entry.takes_one and entry.stage is AWAITED
+        self._give(entry, frame, now)
+        if is_over:
+            self._strike_out(entry, now)
+        elif request.is_last is not None:
+            entry.clock_from = now  # The reply is still arriving.
+        if is_over or request.conversation is not None:
+            self._actions.append(entry)
+        return entry
+
+    def offer_prompt(self, start: int, prompt: bytes, now: float) -> Entry | None:
+        for entry in self.awaited:
+            conversation = entry.request.conversation
+            if conversation is not None and conversation.prompt == prompt and start >= entry.mark:
+                entry.has_prompted = True
+                self._give(entry, prompt, now)
+                self._actions.append(entry)
+                return entry
+        return None
+
+    def _route(
+        self, start: int, frame: bytes, tag: Hashable, claims: Collection[Conversation] | None
+    ) -> Entry | None:
+        for place, entry in enumerate(self.lanes.get(tag, ())):
+            if entry.is_behind and place:
+                break
+            request = entry.request
+            if start < entry.mark or not request.expects_reply:
+                continue
+            if claims is not None and self._claimants.get(entry) not in claims:
+                continue
+            if request.accept is None or request.accept(frame):
+                return entry
+        return None
+
+    def _tag_of(self, frame: bytes) -> Hashable:
+        try:
+            hash(tag := self._settings.tag_of and self._settings.tag_of(frame))
+        except Exception:  # Noise must not fail the request of some other tag.
+            return _UNREADABLE_TAG
+        return tag
+
+    def _give(self, entry: Entry, frame: bytes, now: float) -> None:
+        entry.count += 1
+        self.answered_at, reply = now, entry.reply
+        if self.rests:
+            self.rests.pop(entry.request.tag, None)
+        if entry.debt is not None:
+            fate = Fate.REPLY if entry.request.is_probe else Fate.LATE
+            self._actions.append(Report(frame, fate, entry))
+        elif entry.is_doubtful:
+            self._actions.append(Report(frame, Fate.UNCONFIRMED, entry))
+        else:
+            reply.put(frame)
+            if reply.unread > self._most_unread:
+                reply.frames.clear()
+                entry.is_doubtful = True
+                self.fail(entry, FramingError(_ENDLESS))
+
+    # Bytes that answer nothing
+
+    def why_unwanted(self, start: int, frame: bytes, *, has_written: bool) -> Fate:
+        if self.has_forgotten and self._missing is FORGET:
+            return Fate.UNCLAIMED
+        if (first := self.first_of(self._tag_of(frame))) is not None:
+            return Fate.STALE if start < first.mark else Fate.REJECTED
+        if self.lanes:
+            return Fate.WRONG_TAG
+        return Fate.STRAY if has_written else Fate.STALE
+
+    def discard(self, start: int, data: bytes, fate: Fate, error: Exception | None = None) -> None:
+        report = Report(data, fate, next(iter(self.awaited), None), error)
+        self.last_discard = start + len(data), report
+        self._actions.append(report)
+
+    def note_hole(self, end: int, *, after: float = -inf) -> None:
+        """Bytes up to `end` were dropped. A reply of many frames would look whole without them."""
+        for entry in self.awaited:
+            if after < entry.mark < end and not entry.request.is_plain:
+                self.fail(entry, FramingError(_INCOMPLETE))
+
+    def note_untested(self, start: int, frame: bytes, error: Exception) -> None:
+        """A test of the frame raised. The frame counts for nothing, so what was owed still is."""
+        victim = next((entry for entry in self.awaited if entry.reply.error is None), None)
+        if victim is not None:
+            self.fail(victim, error)
+        self.discard(start, frame, Fate.UNTESTED, error if victim is None else None)
+
+    def discard_unread(self, entry: Entry, fate: Fate) -> None:
+        while entry.reply.frames:
+            self._actions.append(Report(entry.reply.take(), fate, entry))
+
+    # Callers that go
+
+    def fail(self, entry: Entry, error: Exception) -> None:
+        if entry.reply.error is None:
+            entry.reply.error = error
+            self._actions.append(entry)
+
+    def note_deadline(self, entry: Entry, deadline: float) -> None:
+        """If a lost connection failed this entry, its reply may be in a tail, which must last."""
+        entry.deadline = deadline
+        if entry.reply.error is not None and self.expiry.extra_time(entry):
+            for other in self.lanes.get(entry.request.tag, ()):
+                if other.debt is not None and other.debt.is_tail:
+                    self._outlast(other, [other, entry])
+
+    def leave_open_ended(self, entry: Entry) -> None:
+        entry.request = entry.request._replace(is_last=None)
+
+    def let_go(self, entry: Entry, now: float) -> None:
+        """Nobody waits for it any more. If it has been written, do as the `resync` says."""
+        is_missing = entry.request.expects_reply or entry.awaits_echo
+        if entry.stage is QUEUED:
+            entry.went_nowhere = True
+            self._strike_out(entry, now)
+            self._actions.append(entry)
+        elif entry.stage is AWAITED and is_missing and self._missing is OWE:
+            self._owe(entry, DebtKind.REPLY, now)
+        elif entry.stage is AWAITED:
+            entry.awaits_echo = False
+            self.has_forgotten |= is_missing
+            self._strike_out(entry, now)
+
+    def release(self, entry: Entry, now: float) -> None:
+        """Its caller says that nothing more is owed. An urgent entry behind it needs proof."""
+        is_last_debt = entry.debt and not self.lanes[entry.request.tag][-1].is_behind
+        if entry.stage is AWAITED or is_last_debt:
+            self._strike_out(entry, now)
+
+    # Debts
+
+    def _owe(self, entry: Entry, kind: DebtKind, now: float) -> None:
+        lane = self.lanes.setdefault(entry.request.tag, deque())
+        if not entry.request.expects_reply:  # It owes only its echo, and so is in no lane yet.
+            lane.append(entry)
+        self.awaited.pop(entry, None)
+        entry.stage, entry.debt = OWED, Debt(kind, now)
         self.debts += 1
-        lane = self.lanes[request.tag]
-        if len(lane) > MOST_DEBTS and lane[-1] is request and lane[-2].stage is OWED:
-            request.accept = request.is_last = request.claim = None
-            request.expects_reply, request.mark = True, lane[-2].mark
-            self._extend(request, [request, lane[-2]])
-            self.strike_out(lane[-2], now)
-        self.set_timer(request)
+        if len(lane) > MOST_DEBTS and lane[-1] is entry and lane[-2].debt is not None:
+            self._merge(entry, lane[-2], now)
+        if entry.request.is_last is None:
+            self._drop_claim(entry)  # Or it would swallow those events for ever.
+        self._set_timer(entry)
 
-    def owe_unknown(self, tag: Hashable, now: float) -> Request:
-        """Any reply in its lane may end up in this debt, so it lasts as long as any."""
-        debt = Request(None, tag, accept=None, is_last=None)
-        debt.stage, debt.mark, debt.made_at, debt.written_at = AWAITED, 0, now, now
+    def _merge(self, entry: Entry, earlier: Entry, now: float) -> None:
+        entry.request = Request(entry.request.data, entry.request.tag)
+        entry.debt, entry.mark = Debt(DebtKind.UNKNOWN, now), earlier.mark
+        self._outlast(entry, [entry, earlier])
+        self._strike_out(earlier, now)
+
+    def owe_unknown(self, tag: Hashable, now: float, kind: DebtKind = DebtKind.UNKNOWN) -> None:
+        """Any reply of the lane may end up in this debt, so the debt lasts as long as any."""
+        if self._missing is not OWE:
+            self.has_forgotten = True
+            return
+        entry = Entry(Request(b"", tag), Reply())
+        entry.mark, entry.made_at, entry.written_at = 0, now, now
         if lane := self.lanes.get(tag):
-            debt.is_behind = lane[-1].is_behind
-            self._extend(debt, lane)
-        self.enter(debt)
-        self.owe(debt, now)
-        return debt
+            entry.is_behind = lane[-1].is_behind
+            self._outlast(entry, lane)
+        self.enter(entry, now)
+        self._owe(entry, kind, now)
 
-    def requests(self) -> list[Request]:
-        return [request for lane in self.lanes.values() for request in lane]
+    def doubt_all(self, now: float) -> None:
+        """Some frame made no sense, so nobody can tell what the next ones are."""
+        if self._missing is not FORGET:
+            for entry in self.entries():
+                entry.is_doubtful = True
+            last = self.lanes[None][-1] if None in self.lanes else None
+            if last is not None and last.owes(DebtKind.UNKNOWN):
+                last.clock_from = now
+            else:
+                self.owe_unknown(None, now)
+
+    def _outlast(self, entry: Entry, others: Iterable[Entry]) -> None:
+        extra = max(map(self.expiry.extra_time, others))
+        entry.deadline = entry.made_at + self._settings.watchdog + extra
+
+    def _start_clock(self, entry: Entry, at: float) -> None:
+        """A banner that came before the end of its write cannot shorten its wait."""
+        entry.written_at = at
+        if entry.forget_at is not None and not entry.owes(DebtKind.TAIL):
+            entry.forget_at = max(entry.forget_at, at + self.expiry.after_reset)
+        self._set_timer(entry)
+
+    def _set_timer(self, entry: Entry) -> None:
+        if entry.debt is not None and self.first_of(entry.request.tag) is entry:
+            self.expiry.set_timer(entry)
+
+    def give_up_overdue(self, now: float, reader: Reader) -> bool:
+        """True if the unfinished frame may be what is left of a reply that was given up."""
+        leaves_half = False
+        for entry in self.expiry.pop_overdue(now, reader):
+            if self.expiry.is_stuck(entry, now):
+                self._actions.append(Unblock(entry.request.tag))  # What waits for it now fails.
+                continue
+            is_forgotten = entry.forget_at is not None
+            leaves_half |= is_forgotten or reader.may_hold_reply(entry, self.expiry.due(entry))
+            self._lose(entry, now)
+        return leaves_half
+
+    def _lose(self, lost: Entry, now: float) -> None:
+        request, lost.awaits_echo = lost.request, False
+        for entry in self.lanes[request.tag]:
+            entry.is_doubtful |= entry.is_behind
+        if self._settings.tag_of is not None and lost.forget_at is None and request.expects_reply:
+            self.rests.note_loss(request.tag, now)
+        self._strike_out(lost, now)
 
     def forgive(self, now: float) -> None:
-        for request in self.requests():
-            if request.stage is OWED:
-                self.strike_out(request, now)
+        for entry in self.entries():
+            if entry.debt is not None:
+                self._strike_out(entry, now)
+
+    def assume_in_sync(self, now: float) -> None:
+        self.forgive(now)
+        self.rests.clear()
 
     # Resets and lost connections
 
     def note_reset(self, now: float) -> None:
-        for debt in self.requests():
-            if debt.stage is OWED:
-                debt.forget_at = now + self.patience_after_reset
-                debt.is_after_reset = debt.is_only_tail = False
-                self.set_timer(debt)
+        """A reply may still be in a buffer on its way, so debts are not forgotten at once."""
+        for entry in self.entries():
+            if entry.debt is not None:
+                if entry.owes(DebtKind.TAIL):
+                    entry.debt = entry.debt._replace(kind=DebtKind.TAIL_AND_MORE)
+                entry.forget_at = now + self.expiry.after_reset
+                self._set_timer(entry)
 
-    def note_hang_up(self, now: float, *, is_torn: bool) -> None:
-        """A gateway may bring the rest of a frame on the next connection, where it looks whole."""
-        if is_torn:
-            is_only_tail = all(debt.is_only_tail for debt in self.requests())
-            if is_only_tail:
+    def note_hang_up(self, now: float, reader: Reader, *, is_torn: bool) -> None:
+        """A gateway may bring the rest of a torn frame on the next connection, looking whole."""
+        for entry in self.entries():
+            if reader.may_hold_reply(entry, self.expiry.due(entry)):
+                entry.clock_from = max(entry.clock_from, reader.heard_at)
+        if is_torn and self._missing is OWE and self._settings.tag_of is None:
+            if is_only_tail := all(entry.owes(DebtKind.TAIL) for entry in self.entries()):
                 self.forgive(now)
-            tail = self.owe_unknown(None, now)
-            tail.is_tail, tail.is_only_tail = True, is_only_tail
-        for debt in self.requests():
-            if debt.is_tail:
-                debt.written_at = None  # It cannot come, or be given up, with no connection.
+            self.owe_unknown(None, now, DebtKind.TAIL if is_only_tail else DebtKind.TAIL_AND_MORE)
+        for tail in self._tails():
+            tail.written_at = None  # With no connection, it can neither come nor be given up.
 
-    def listen_for_tails(self, now: float) -> None:
-        for debt in self.requests():
-            if debt.is_tail:
-                debt.forget_at = now + self._watchdog if debt.is_only_tail else debt.forget_at
-                self.note_written(debt, now)
+    def note_connected(self, now: float) -> None:
+        self.last_discard = None
+        self.has_forgotten &= self._missing is FORGET
+        for tail in self._tails():
+            if tail.owes(DebtKind.TAIL):
+                tail.forget_at = now + self._settings.watchdog
+            self._start_clock(tail, now)
 
-    # Whom a frame answers
+    def _tails(self) -> list[Entry]:
+        return [entry for entry in self.entries() if entry.debt is not None and entry.debt.is_tail]
 
-    def route(self, frame: bytes, start: int, tag: Hashable, is_event: bool) -> Request | None:
-        """The oldest request that wants this frame."""
-        lane: Sequence[Request] = self.lanes.get(tag, ())
-        for request in lane:
-            if request.is_behind and request is not lane[0]:
-                break
-            if start < request.mark or not request.expects_reply:
-                continue
-            if is_event and not (request.claim and request.claim(frame)):
-                continue
-            if request.accept is None or request.accept(frame):
-                return request
-        is_listened_for = tag is not ANY_TAG and ANY_TAG in self.lanes
-        return self.route(frame, start, ANY_TAG, is_event) if is_listened_for else None
+    # The end of an entry
 
-    # Giving up
+    def _strike_out(self, entry: Entry, now: float) -> None:
+        assert entry.stage is not OVER
+        if entry.request.expects_reply or entry.debt is not None:
+            self._leave_lane(entry, now)
+        if entry.debt is not None:
+            self.debts -= 1
+            self.expiry.timers.cancel(entry)
+            entry.debt = None
+        if self._claimants:
+            self._drop_claim(entry)
+        self.awaited.pop(entry, None)
+        entry.stage = OVER
 
-    @property
-    def patience_after_reset(self) -> float:
-        return self._watchdog if self.lost_after == inf else max(self._watchdog, self.lost_after)
+    def _leave_lane(self, entry: Entry, now: float) -> None:
+        lane = self.lanes[tag := entry.request.tag]
+        was_first = lane[0] is entry
+        lane.remove(entry)
+        if not lane:
+            del self.lanes[tag]
+            if self._settings.tag_of is not None:
+                self._actions.append(Unblock(tag))
+        elif was_first:
+            self._pass_on_clock(entry, lane[0], now)
 
-    def note_written(self, debt: Request, at: float) -> None:
-        """Start its clock. A banner that came before the end of its write cannot shorten that."""
-        debt.written_at = at
-        if debt.forget_at is not None and not debt.is_only_tail:
-            debt.forget_at = max(debt.forget_at, at + self.patience_after_reset)
-        self.set_timer(debt)
+    def _pass_on_clock(self, first: Entry, heir: Entry, now: float) -> None:
+        """The device may work on one request at a time, so one that is behind starts only now."""
+        if heir.is_behind:
+            heir.clock_from = now
+            was_reset = not first.owes(DebtKind.TAIL)
+            if first.forget_at is not None and was_reset and heir.forget_at is None:
+                heir.forget_at = max(now, first.forget_at) + self.expiry.after_reset
+        self._set_timer(heir)
 
-    def note_deadline(self, request: Request, deadline: float) -> None:
-        """If a lost connection failed it, its reply may end up in the tail, which must last."""
-        request.deadline = deadline
-        if request.error is not None and self._extra(request):
-            for debt in self.lanes.get(request.tag, ()):
-                if debt.is_tail:
-                    self._extend(debt, [debt, request])
-
-    def _extra(self, request: Request) -> float:
-        """By how much its watchdog was longer than the device's."""
-        return max(0.0, request.deadline - (request.made_at + self._watchdog))
-
-    def _extend(self, debt: Request, others: Iterable[Request]) -> None:
-        debt.deadline = debt.made_at + self._watchdog + max(map(self._extra, others))
-
-    def due(self, debt: Request) -> float:
-        """When it is to be given up, if no frame is arriving then."""
-        if debt.written_at is None:
-            return inf
-        extra = self._extra(debt)
-        if debt.forget_at is not None:
-            return debt.forget_at + (extra if debt.is_after_reset else 0)
-        return max(debt.written_at, debt.clock_from) + self.lost_after + extra
-
-    def stuck_at(self, debt: Request) -> float:
-        """When its tag begins to refuse requests, if it is never due."""
-        return debt.owed_since + self._settings.recover_timeout
-
-    def longest_wait(self, debt: Request) -> float:
-        """For it to be given up, if one frame or one reset puts that off."""
-        return 2 * self.patience_after_reset + self._extra(debt)
-
-    def set_timer(self, request: Request, at: float | None = None) -> None:
-        if request.stage is not OWED or self.lanes[request.tag][0] is not request:
-            return
-        if (at := at or self.due(request)) == inf and self._settings.tag_of is not None:
-            at = self.stuck_at(request)
-        if at != inf:
-            request.ticket = next(self._tickets)
-            heappush(self._timers, (at, request.ticket, request))
-            self._prune_timers()
-
-    def _prune_timers(self) -> None:
-        """Or, with a long `lost_after`, those of settled debts would pile up."""
-        if len(self._timers) > 2 * self.debts + MOST_DEAD_TIMERS:
-            self._timers = [timer for timer in self._timers if _is_live(*timer[1:])]
-            heapify(self._timers)
-
-    @property
-    def next_timer(self) -> float:
-        return self._timers[0][0] if self._timers else inf
-
-    def ringing(self, now: float) -> Iterator[Request]:
-        """The debts that may be due. A timer may ring early, or for nothing."""
-        while self._timers and self._timers[0][0] <= now:
-            _, ticket, request = heappop(self._timers)
-            if _is_live(ticket, request):
-                yield request
-
-    def lose(self, debt: Request, now: float) -> None:
-        """Give up the first of a lane. What was written behind it can no longer be confirmed."""
-        for request in self.lanes[debt.tag]:
-            request.is_doubtful |= request.is_behind
-        if self._settings.tag_of is not None and debt.forget_at is None and debt.expects_reply:
-            earlier = self.losses.pop(debt.tag, Losses(0, now))
-            self.losses[debt.tag] = Losses(earlier.in_a_row + 1, now)
-            while next(iter(self.losses.values())).last_at < now - REMEMBER_LOSSES:
-                self.losses.popitem(last=False)
-        self.strike_out(debt, now)
-
-    def state_of(self, tag: Hashable, now: float) -> TagState:
-        if tag in self.losses and now < self.losses[tag].rest_until:
-            return TagState.RESTING
-        if (lane := self.lanes.get(tag)) is None:
-            return TagState.FREE
-        is_old = now >= self.stuck_at(lane[0])
-        return TagState.STUCK if is_old and self.due(lane[0]) == inf else TagState.BUSY
-
-
-def _is_live(ticket: int, request: Request) -> bool:
-    return request.stage is OWED and request.ticket == ticket
+    def _drop_claim(self, entry: Entry) -> None:
+        if (conversation := self._claimants.pop(entry, None)) is not None:
+            self._claims -= Counter([conversation])

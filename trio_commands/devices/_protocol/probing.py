@@ -1,59 +1,67 @@
-"""When a `Marker`'s probe is due, and when to stop insisting on one. No I/O here."""
+"""When a `Marker`'s probe is due, and when to stop insisting on one.
+
+A probe that is not answered is repeated after `recover_timeout`. While a reply is owed, the probe
+comes before `on_connect`. But a device may refuse all probes until it has had its login:
+
+    us       probe             probe             login
+    device        "who?"            "who?"
+
+Such a device has no old reply left to send, so after two refusals the login goes first after all.
+After a reset, one probe in vain is enough.
+"""
 
 from __future__ import annotations
 
 from math import inf
 
-from trio_commands.devices._protocol.core import Core
-from trio_commands.devices._protocol.ledger import OWED, Request
-from trio_commands.devices._protocol.vocabulary import OPEN
+from trio_commands.devices._protocol.entries import DebtKind, Entry
+from trio_commands.devices._protocol.ledger import Ledger
+from trio_commands.devices._protocol.link import OPEN, Link
+from trio_commands.devices._protocol.vocabulary import Settings
 
 REFUSALS_BEFORE_LOGIN = 2
 
 
 class Prober:
-    """A probe that is not answered is repeated after `recover_timeout`.
-
-    While a reply is owed, it comes before `on_connect`. But a device may refuse it until it has had
-    its login. So the login goes first after all, if the device has no old reply left to send: it
-    was reset, or it answers probes with something else.
-    """
-
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._session = -1  # Of the last probe. One from an earlier session may well be lost.
         self._refusals = 0  # In a row.
         self._follows_reset = False  # The last probe stands for debts that would be forgotten.
 
-    @property
-    def due_at(self) -> float:
-        """When to call `probe`, if anybody waits for the device to be ready."""
-        core = self._core
-        is_wanted = core.is_out_of_step or (core.needs_probe and not core.needs_on_connect)
-        if not core.has_marker or core.link is not OPEN or not is_wanted:
+    def due_at(self, link: Link, ledger: Ledger) -> float:
+        """When to probe, if anybody waits for the device to be ready."""
+        is_wanted = ledger.is_out_of_step or (link.needs_probe and not link.awaits_on_connect)
+        if self._settings.policy.probe is None or link.phase is not OPEN or not is_wanted:
             return inf
-        if any(request.stage is not OWED for request in core.ledger.requests()):
+        if any(entry.debt is None for entry in ledger.entries()):
             return inf
-        earlier = self._unanswered
-        return -inf if earlier is None else earlier.made_at + core.settings.recover_timeout
+        earlier = self.unanswered(link, ledger)
+        return -inf if earlier is None else earlier.made_at + self._settings.recover_timeout
 
-    def probe(self, now: float, job: object = None) -> None:
-        core, earlier = self._core, self._unanswered
-        was_refused = earlier is not None and self._was_refused(earlier, now)
-        self._refusals = self._refusals + 1 if was_refused and core.needs_on_connect else 0
+    def unanswered(self, link: Link, ledger: Ledger) -> Entry | None:
+        """The last probe, unless anything has happened since that calls for another."""
+        lane = ledger.lanes.get(None)
+        is_current = self._session == link.session
+        return lane[-1] if is_current and lane and lane[-1].owes(DebtKind.PROBE) else None
+
+    def insists(self, link: Link, ledger: Ledger, heard_at: float, now: float) -> bool:
+        """A probe is due. False if the login should go first instead."""
+        earlier = self.unanswered(link, ledger)
+        was_refused = earlier is not None and self._was_refused(earlier, ledger, heard_at, now)
+        self._refusals = self._refusals + 1 if was_refused and link.awaits_on_connect else 0
         is_in_vain = self._refusals == REFUSALS_BEFORE_LOGIN or (earlier and self._follows_reset)
-        if is_in_vain and core.needs_on_connect:
-            return core.put_off_probe(now)
-        self._follows_reset = all(debt.forget_at is not None for debt in core.ledger.requests())
-        core.probe(now).job = job
+        if is_in_vain and link.awaits_on_connect:
+            return False
+        self._session = link.session
+        self._follows_reset = all(entry.forget_at is not None for entry in ledger.entries())
+        return True
 
-    @property
-    def _unanswered(self) -> Request | None:
-        last = self._core.last_question
-        return last if last is not None and last.is_probe and last.stage is OWED else None
+    def note_banner(self) -> None:
+        self._session = -1
 
-    def _was_refused(self, probe: Request, now: float) -> bool:
-        """Whether it drew some other frame at once, and then silence."""
-        core = self._core
-        soon = probe.made_at + min(core.settings.watchdog, (now - probe.made_at) / 2)
-        has_drawn_a_frame = core.last_discard is not None and core.last_discard[0] > probe.mark
-        return has_drawn_a_frame and core.heard_at <= soon
+    def _was_refused(self, probe: Entry, ledger: Ledger, heard_at: float, now: float) -> bool:
+        """Whether the probe drew some other frame at once, and then silence."""
+        soon = probe.made_at + min(self._settings.watchdog, (now - probe.made_at) / 2)
+        has_drawn_a_frame = ledger.last_discard is not None and ledger.last_discard[0] > probe.mark
+        return has_drawn_a_frame and heard_at <= soon

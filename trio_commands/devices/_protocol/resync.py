@@ -5,8 +5,10 @@ Each is plain data that the core consults. They keep no state, so devices can sh
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from math import inf
+from typing import NamedTuple
 
 from trio_commands._common.callables import check_plain
 from trio_commands._common.quantities import check_duration
@@ -14,32 +16,48 @@ from trio_commands._common.quantities import check_duration
 Probe = Callable[[], tuple[bytes, Callable[[bytes], object]]]
 
 
+class Missing(enum.Enum):
+    """What to do about a reply that is still missing when its caller goes."""
+
+    OWE = enum.auto()
+    HANG_UP = enum.auto()
+    FORGET = enum.auto()
+
+
+OWE, HANG_UP, FORGET = Missing
+
+
+class Policy(NamedTuple):
+    missing: Missing
+    lost_after: float = inf
+    probe: Probe | None = None
+
+
 class Resync:
     """The base of `AwaitReply`, `Marker`, `Reconnect` and `Tagged`, for type annotations."""
 
-    _lost_after = inf
-    _probe: Probe | None = None
-    _hangs_up = False
-    _keeps_debts = True
+    _policy: Policy
 
 
 class AwaitReply(Resync):
     """Wait for the owed reply, and discard it. This is the default.
 
     Args:
-        lost_after: Your promise that no reply begins later than this after its request. Without
-            it, a reply that never comes blocks the device until `Device.assume_in_sync`. A
-            request whose watchdog is longer than the device's gets that much longer.
+        lost_after: Your promise that no reply begins later than this after the last byte of its
+            request. Without it, a reply that never comes blocks the device until
+            `Device.assume_in_sync`. A request whose watchdog is longer than the device's gets that
+            much longer, and a frame that is still arriving is waited for.
     """
 
     def __init__(self, *, lost_after: float = inf) -> None:
-        self._lost_after = check_duration("lost_after", lost_after)
+        self._policy = Policy(OWE, check_duration("lost_after", lost_after))
 
 
 class Marker(Resync):
-    """Send a request whose reply is unmistakable, and discard everything before that.
+    """Send a request whose reply is unmistakable, and discard everything before that reply.
 
-    It also probes on each new connection, after `on_connect`.
+    A probe that is not answered is repeated after `recover_timeout`. The device also probes on each
+    new connection, after `on_connect`, in case another process has left a reply behind.
 
     Args:
         probe: Returns a payload with a fresh nonce, and a test that only its reply passes.
@@ -47,14 +65,13 @@ class Marker(Resync):
 
     def __init__(self, probe: Probe) -> None:
         check_plain("probe", probe)
-        self._probe = probe
+        self._policy = Policy(OWE, probe=probe)
 
 
 class Reconnect(Resync):
     """Connect again. You promise that this is a new session: no gateway, and no serial port."""
 
-    _hangs_up = True
-    _keeps_debts = False
+    _policy = Policy(HANG_UP)
 
 
 class Tagged(Resync):
@@ -64,4 +81,12 @@ class Tagged(Resync):
     are addresses, use `AwaitReply` with `tag_of` instead.
     """
 
-    _keeps_debts = False
+    _policy = Policy(FORGET)
+
+
+def policy_of(resync: object) -> Policy:
+    if not isinstance(resync, Resync) or type(resync) is Resync:
+        raise TypeError(
+            f"resync must be AwaitReply(), Marker(probe), Reconnect() or Tagged(), not {resync!r}"
+        )
+    return resync._policy

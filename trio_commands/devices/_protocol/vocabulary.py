@@ -1,16 +1,15 @@
-"""What the core is set up with, the states that it is in, and what it answers with."""
+"""What the core is set up with, and what it answers with."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from trio_commands.devices._protocol.entries import Entry, FrameTest
 from trio_commands.devices._protocol.framing import Framing
-from trio_commands.devices._protocol.resync import AwaitReply, Resync
-
-FrameTest = Callable[[bytes], object]
+from trio_commands.devices._protocol.resync import Policy
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Settings:
 
     framing: Framing
     watchdog: float
-    resync: Resync = field(default_factory=AwaitReply)
+    policy: Policy
     is_event: FrameTest | None = None
     is_reset: FrameTest | None = None
     tag_of: Callable[[bytes], Hashable] | None = None
@@ -27,6 +26,7 @@ class Settings:
     echo: bool = False
     recover_timeout: float = 5
     has_on_connect: bool = False
+    is_half_duplex: bool = False
 
 
 class DeviceState(enum.Enum):
@@ -45,54 +45,8 @@ class DeviceState(enum.Enum):
     CLOSED = enum.auto()
 
 
-class Link(enum.Enum):
-    """The state of the connection."""
-
-    DOWN = enum.auto()
-    LISTENING = enum.auto()  # Just connected. What comes now is from before.
-    OPEN = enum.auto()
-    LEAVING = enum.auto()  # It is dropped once the writes that were accepted have ended.
-    CUT = enum.auto()  # The device may hold half a request, so nothing more may be written.
-    CLOSED = enum.auto()
-
-
-class Stage(enum.Enum):
-    """The state of a request."""
-
-    QUEUED = enum.auto()  # Not a byte of it has been written.
-    AWAITED = enum.auto()  # Its caller waits for the write, the echo or the reply.
-    OWED = enum.auto()  # A debt: nobody waits for the reply, but it may still come.
-    OVER = enum.auto()
-
-    __hash__ = object.__hash__  # Enum's own is in Python, and each move looks a stage up.
-
-
-class TagState(enum.Enum):
-    """The state of a tag. It follows from the ledger, and says what becomes of a new request."""
-
-    FREE = enum.auto()  # It is written.
-    BUSY = enum.auto()  # It waits, for a reply that is awaited or owed.
-    STUCK = enum.auto()  # It fails: a debt that cannot expire has passed `recover_timeout`.
-    RESTING = enum.auto()  # It fails: too many replies in a row were lost.
-
-
 # Python 3.11 is slow to find a member of an enum, so those that each request needs have names.
-READY, OPEN, LEAVING = DeviceState.READY, Link.OPEN, Link.LEAVING
-
-LINK_MOVES = {
-    Link.DOWN: {Link.LISTENING, Link.CLOSED},
-    Link.LISTENING: {Link.OPEN, Link.LEAVING, Link.DOWN, Link.CLOSED},
-    Link.OPEN: {Link.LEAVING, Link.CUT, Link.DOWN, Link.CLOSED},
-    Link.LEAVING: {Link.CUT, Link.DOWN, Link.CLOSED},
-    Link.CUT: {Link.DOWN, Link.CLOSED},
-    Link.CLOSED: set(),
-}
-STAGE_MOVES = {
-    Stage.QUEUED: (Stage.AWAITED, Stage.OVER),
-    Stage.AWAITED: (Stage.OWED, Stage.OVER),
-    Stage.OWED: (Stage.OVER,),
-    Stage.OVER: (),
-}
+READY = DeviceState.READY
 
 
 class Sent(enum.Enum):
@@ -104,7 +58,7 @@ class Sent(enum.Enum):
 
 
 class Fate(enum.Enum):
-    """What became of bytes that arrived. The first three are no discards."""
+    """What became of bytes that arrived. All but the first three were discarded."""
 
     REPLY = "a reply"
     EVENT = "an event"
@@ -122,7 +76,7 @@ class Fate(enum.Enum):
     UNTESTED = "a test of it raised"
 
 
-# What the core tells its driver to do. A `Request` by itself means: wake whoever waits for it.
+# What the core tells its driver to do.
 
 
 class Deliver(NamedTuple):
@@ -134,24 +88,36 @@ class Report(NamedTuple):
 
     data: bytes
     fate: Fate
-    request: Any = None
+    entry: Entry | None = None
     error: Exception | None = None
 
 
 class Cancel(NamedTuple):
     """Cancel the command of a request whose reply could be confused with an urgent one's."""
 
-    request: Any
+    entry: Entry
 
 
 class Unblock(NamedTuple):
+    """Requests for this tag need wait no longer."""
+
     tag: Hashable
+
+
+class HoldBack(NamedTuple):
+    """Start no command before this time, since a shared wire is in use."""
+
+    until: float
 
 
 class HangUp(NamedTuple):
     """Close the connection, and open another: at once, or after the backoff."""
 
     why: str
-    cause: BaseException | None
-    at_once: bool
-    was_felt: bool  # By a request.
+    cause: BaseException | None = None
+    at_once: bool = False
+    failed_a_request: bool = False
+
+
+# An `Entry` by itself means: wake whoever waits for it. A `DeviceState` is the new state.
+Action = Entry | Deliver | Report | Cancel | Unblock | HoldBack | HangUp | DeviceState

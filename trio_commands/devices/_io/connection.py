@@ -1,0 +1,249 @@
+"""Reading and writing on one connection.
+
+All that has arrived is read before each write, or old bytes would lie behind the write's mark.
+
+A write is tried at once, in its caller's task. Whatever has to wait is left to the writer task,
+which no caller's cancellation and no Ctrl-C can reach. So no write is ever cut by its caller.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from math import inf
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from trio_commands._common.errors import describe
+from trio_commands._common.interruptions import raise_if_interrupted
+from trio_commands._common.nurseries import BareNursery
+from trio_commands._processor.supervision import Handle
+from trio_commands.devices._io.driver import Driver
+from trio_commands.devices._io.transports import Transport
+from trio_commands.devices._protocol.diagnosis import sighting
+from trio_commands.devices._protocol.entries import Entry
+from trio_commands.devices._protocol.errors import Broken
+from trio_commands.devices._protocol.vocabulary import Sent
+
+MOST_CATCH_UP = 8 * 2**20  # More bytes than a kernel holds back. Past this, it is a flood.
+LONE_RUN = 32
+MOST_JOINED = 64
+Work = Callable[[], Awaitable[None]]
+
+
+class Connection:
+    def __init__(self, driver: Driver, transport: Transport, *, joins_writes: bool) -> None:
+        self.transport = transport
+        self.is_live = True
+        self.drained_at = -inf  # When the last byte will have left a serial port.
+        self.write_deadline = -inf
+        self._driver = driver
+        self._core = core = driver.core
+        self._outbox = core.outbox
+        self._reader = core.reader
+        self._now = driver.now
+        self._scope = trio.CancelScope()
+        self._joins_writes = joins_writes
+        self._lone_requests = 0  # In a row.
+        self._hurry_at = inf  # When an urgent write stops waiting for a flood to be read.
+        self._taken: list[int] = []  # How much of this write `send_nowait` took, once it has.
+        self._unsent: bytes | None = None
+        self._has_sent_part = False
+
+    async def serve(self, outlast_exit: Callable[[Work], Awaitable[None]]) -> None:
+        """Until `stop` is called."""
+        with self._scope:
+            async with BareNursery() as nursery:
+                nursery.start_soon(outlast_exit, self._read_all, name="device reader")
+                await outlast_exit(self._write_all)
+
+    def stop(self) -> None:
+        self.is_live = False
+        self._scope.cancel()
+
+    def _lose(self, error: Exception | None) -> None:
+        raise_if_interrupted(error)
+        if not self.is_live:
+            return
+        why = "the connection was closed by the device"
+        if error is not None and not isinstance(error, trio.EndOfChannel):
+            why = f"the connection was lost: {describe(error)}"
+        if not self._core.link.has_answered and (seen := sighting(self._core, 0)):
+            why += f". Before that, {seen}"
+        lost = Broken(why)
+        lost.__cause__ = error
+        self._core.lost(self._now(), lost, self.sent_so_far())
+        self._driver.act()
+
+    # Reading
+
+    @enable_ki_protection
+    async def _read_all(self) -> None:
+        reader, events = self._reader, self._driver.events
+        while self.is_live:
+            try:
+                await self.transport.wait_readable()
+            except Exception as error:  # Streams differ: a serial port raises a bare OSError.
+                return self._lose(error)
+            while self._read_once() and (reader.backlog is not None or events.is_crowded):
+                await self._let_others_run()
+
+    def _read_once(self) -> bool:
+        """False if nothing has come."""
+        if not self.is_live:
+            return False
+        if self._reader.backlog is not None:
+            self._core.work_off(self._now())
+        else:
+            try:
+                data = self.transport.receive_nowait()
+            except BlockingIOError:
+                return False
+            except Exception as error:
+                self._lose(error)
+                return True
+            if not (data or self.transport.has_messages):
+                self._lose(None)
+                return True
+            self._core.received(data, self._now(), is_watched=self._driver.logbook.is_watched())
+        self._driver.act()
+        return True
+
+    async def _let_others_run(self) -> None:
+        await trio.lowlevel.checkpoint()
+        await self._driver.events.let_reader_catch_up()
+
+    async def catch_up(self, is_in_a_hurry: Callable[[], bool]) -> bool:
+        """Read all that has arrived. False if a flood or the hurry has cut that short."""
+        cutter = self._reader.cutter
+        limit = cutter.end + MOST_CATCH_UP
+        while self.is_live:
+            if self._read_once():
+                await self._let_others_run()
+            elif await self.transport.is_quiet():
+                break
+            if cutter.end > limit or is_in_a_hurry():
+                return False
+        return True
+
+    # Writing
+
+    def submit(self, entry: Entry) -> None:
+        self._core.submit(entry, now := self._now())
+        if is_urgent := entry.request.is_urgent:
+            self._hurry_at = min(self._hurry_at, now + self._core.settings.gap)
+        should_wait = self._joins_writes and self._may_be_joined() and not is_urgent
+        may_go = not should_wait and len(self._outbox.waiting) == 1 and self.transport.is_exact
+        if may_go and not self._read_once():
+            self._start_write(has_read_all=True)
+        else:
+            self._driver.writer.wake()
+
+    def _may_be_joined(self) -> bool:
+        """Whether to leave a write to the writer task, which joins the requests of one tick.
+
+        That detour costs a lone task a sixth of its time, so a run of lone requests ends it.
+        """
+        is_lone = len(self._outbox.waiting) == 1 and not self._core.ledger.awaited
+        self._lone_requests = self._lone_requests + 1 if is_lone else 0
+        return self._lone_requests <= LONE_RUN
+
+    async def _write_all(self) -> None:
+        outbox, reader = self._outbox, self._reader
+        while self.is_live:
+            if outbox.writing and self._unsent is None:  # An exit has cut `_start_write` short.
+                data = b"".join(entry.request.data for entry in outbox.writing)
+                self._note_taken(data, self._now())
+                self._driver.act()
+            if self._unsent is not None:
+                await self._finish_write(self._unsent)
+                continue
+            if outbox.waiting or reader.backlog is not None:
+                await self._wait_for_more_requests()
+                has_read_all = await self.catch_up(lambda: self._now() >= self._hurry_at)
+                self._withdraw_cancelled()
+                if self._start_write(has_read_all) or reader.backlog is not None:
+                    continue
+            await self._driver.writer.wait()
+
+    async def _wait_for_more_requests(self) -> None:
+        """Queued commands start one a tick, and their requests too are worth one write."""
+        is_starting_more, waiting = self._driver.supervision.is_starting_more, self._outbox.waiting
+        while self._joins_writes and self._hurry_at == inf and is_starting_more():
+            size = len(waiting)
+            for _ in range(2):  # The next command may run after us in its tick.
+                await trio.lowlevel.checkpoint()
+            if not size < len(waiting) < MOST_JOINED:
+                return
+
+    def _withdraw_cancelled(self) -> None:
+        """A task that was cancelled may not have run yet, and its write must not go out."""
+        for entry in list(self._outbox.waiting):
+            if entry.reply.waiter is not None and not entry.reply.waiter.is_awaited:
+                self._core.release(entry, self._now())
+        self._driver.act()
+
+    def _start_write(self, has_read_all: bool) -> bool:
+        driver, transport, now = self._driver, self.transport, self._now()
+        if not self.is_live:
+            return False
+        if not self._outbox.writing:
+            self._taken.clear()
+        if (data := self._core.next_write(now, has_read_all=has_read_all)) is None:
+            driver.act()
+            return False
+        self._hurry_at, self._has_sent_part, transport.sent = inf, False, Sent.NOTHING
+        batch = self._outbox.writing
+        try:
+            # `map` stores the count before a signal handler can run, whose `sys.exit` most often
+            # lands just after a system call. The writer task then ends this write from the count.
+            self._taken.extend(map(transport.send_nowait, (data,)))
+        except BlockingIOError:
+            self._unsent = data
+        except Exception as error:
+            self._lose(error)
+        else:
+            self._note_taken(data, now)
+        if driver.logbook.is_watched():
+            for entry in batch:
+                driver.logbook.sent(entry, now)
+        driver.act()
+        return True
+
+    def _note_taken(self, data: bytes, now: float) -> None:
+        if self._taken and self._taken[0] == len(data):
+            self._note_written(now)
+        else:
+            self._unsent, self._has_sent_part = data[sum(self._taken) :], any(self._taken)
+
+    async def _finish_write(self, rest: bytes) -> None:
+        """The deadline applies only once the write has had to wait, so it always gets its try."""
+        commands = (entry.reply.command for entry in self._outbox.writing)
+        deadlines = [command.deadline for command in commands if isinstance(command, Handle)]
+        self.write_deadline = deadline = max(
+            [self._now() + self._core.settings.watchdog, *deadlines]
+        )
+        with trio.CancelScope() as scope:
+            try:
+                await self.transport.send_rest(rest, lambda: setattr(scope, "deadline", deadline))
+            except Exception as error:
+                self._lose(error)
+        if not self.is_live:
+            return
+        self._unsent = None
+        if scope.cancelled_caught:
+            why = Broken("the device took no byte of the write in time")
+            self._core.write_failed(self._now(), why, self.sent_so_far())
+        else:
+            self._note_written(self._now())
+        self._driver.act()
+
+    def sent_so_far(self) -> Sent:
+        sent = Sent.PART if self._has_sent_part else self.transport.sent
+        return Sent.ALL_OR_NOTHING if self.transport.has_messages and sent is Sent.PART else sent
+
+    def _note_written(self, now: float) -> None:
+        if seconds_per_byte := self.transport.seconds_per_byte:
+            size = sum(len(entry.request.data) for entry in self._outbox.writing)
+            self.drained_at = max(self.drained_at, now) + size * seconds_per_byte
+        self._core.wrote(now, now if now > self.drained_at else self.drained_at)

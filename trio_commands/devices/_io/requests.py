@@ -1,0 +1,191 @@
+"""A request in its caller's task: made, written once its way is clear, and waited for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from math import inf
+from typing import NoReturn
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from trio_commands._common.callables import check_plain
+from trio_commands._common.errors import reraise
+from trio_commands._common.wakeup import Wakeup
+from trio_commands._processor.supervision import Handle, check_hashable
+from trio_commands.devices._io.connecting import Connector
+from trio_commands.devices._io.driver import Driver
+from trio_commands.devices._io.errors import ConnectionLost
+from trio_commands.devices._io.readiness import Readiness
+from trio_commands.devices._protocol.diagnosis import why_unanswered
+from trio_commands.devices._protocol.entries import (
+    ANY_TAG,
+    QUEUED,
+    Entry,
+    FrameTest,
+    Reply,
+    Request,
+)
+from trio_commands.devices._protocol.errors import Broken, FramingError
+from trio_commands.devices._protocol.framing import check_bytes
+from trio_commands.devices._protocol.resync import FORGET
+from trio_commands.devices._protocol.vocabulary import READY
+
+URGENT_ATTEMPTS = 3
+UNADDRESSED = object()  # For a write that is addressed to no tag, if there are tags.
+EntryMaker = Callable[[Request, Handle | None], Entry]
+
+
+def is_answered(entry: Entry) -> bool:
+    return entry.is_answered
+
+
+def is_sent(entry: Entry) -> bool:
+    return entry.is_sent
+
+
+def lone_entry(request: Request, command: Handle | None) -> Entry:
+    return Entry(request, Reply(Wakeup(), command))
+
+
+class Requester:
+    def __init__(self, driver: Driver, connector: Connector, readiness: Readiness) -> None:
+        self._driver = driver
+        self._core = driver.core
+        self._settings = settings = driver.core.settings
+        self._connector = connector
+        self._readiness = readiness
+        self._encode = settings.framing.encode
+        self._needs_accept = settings.policy.missing is FORGET
+
+    # Making requests. That comes before their turn, so that a bad request costs none.
+
+    def make_request(
+        self,
+        payload: bytes,
+        accept: FrameTest | None,
+        is_last: FrameTest | None,
+        tag: Hashable,
+        *,
+        raw: bool = False,
+    ) -> Request:
+        if accept is not None or self._needs_accept:
+            self._check_accept(accept)
+        data = check_bytes("payload", payload) if raw else self._encode(payload)
+        return Request(data, self._tag_for(payload, tag), accept, is_last)
+
+    def make_send(self, payload: bytes, tag: Hashable, *, raw: bool = False) -> Request:
+        data = check_bytes("payload", payload) if raw else self._encode(payload)
+        return Request(data, self._tag_for(payload, tag), expects_reply=False)
+
+    def make_listener(self) -> Request:
+        """For whatever comes next, with any tag. Under `Tagged()`, only a greeting may."""
+        if self._needs_accept and not self._core.link.needs_on_connect:
+            self._check_accept(None)
+        has_tags = self._needs_accept or self._settings.tag_of is not None
+        return Request(b"", ANY_TAG if has_tags else None, is_listener=True)
+
+    def _check_accept(self, accept: FrameTest | None) -> None:
+        if accept is None:
+            raise TypeError(
+                "with resync=Tagged(), a request needs accept=, a test that a frame carries its "
+                "id. If it has no reply, use device.send()"
+            )
+        check_plain("accept", accept)
+
+    def _tag_for(self, payload: bytes, tag: Hashable) -> Hashable:
+        if (tag_of := self._settings.tag_of) is None:
+            if tag is not None and tag is not UNADDRESSED:
+                raise ValueError("tag= needs open_device(tag_of=...), to find it in the replies")
+            return None
+        check_hashable("a tag", tag := tag_of(payload) if tag is None else tag)
+        return tag
+
+    # The bodies of commands, under the names that those get
+
+    @enable_ki_protection
+    async def request(self, request: Request) -> Reply:
+        return (await self.transact(request, Handle(), is_answered)).reply
+
+    @enable_ki_protection
+    async def send(self, request: Request) -> None:
+        await self.transact(request, Handle(), is_sent)
+
+    async def transact(
+        self,
+        request: Request,
+        command: Handle | None,
+        is_done: Callable[[Entry], bool],
+        make_entry: EntryMaker = lone_entry,
+    ) -> Entry:
+        """Write a request, and wait until `is_done`. With no command, nothing is waited for first.
+
+        An urgent request whose connection ends before a byte of it is written tries the next.
+        """
+        for _ in range(URGENT_ATTEMPTS):
+            try:
+                if command is not None and not self._may_write_at_once(request, command):
+                    request = await self._readiness.prepare(request, command)
+                entry = make_entry(request, command)
+            except BaseException:
+                self._give_up_before_writing(command)
+                raise
+            reply, connection = entry.reply, self._connector.connection
+            assert connection is not None
+            try:
+                connection.submit(entry)
+                while reply.error is None and not is_done(entry):
+                    await reply.waiter.wait()
+                if reply.error is None:
+                    if connection.drained_at != -inf and is_done is is_sent:
+                        await trio.sleep_until(entry.written_at or 0)
+                    return entry
+            except SystemExit:
+                with suppress(Exception):  # It may have landed in the core, and must stay an exit.
+                    self._stop_waiting(entry)
+                raise
+            except BaseException:
+                self._stop_waiting(entry)
+                raise
+            if not (request.is_urgent and entry.went_nowhere and type(reply.error) is Broken):
+                break
+        self._stop_waiting(entry)
+        self.raise_error(entry)
+
+    def _may_write_at_once(self, request: Request, command: Handle) -> bool:
+        """The usual case: an ordinary command that has just got its turn, on a ready device."""
+        core = self._core
+        is_special = command.is_urgent or request.conversation or self._settings.is_half_duplex
+        is_open = core.state is READY and not self._driver.supervision.has_last
+        return is_open and not is_special and core.ledger.is_clear_for(request)
+
+    def _give_up_before_writing(self, command: Handle | None) -> None:
+        if command is not None and command.is_urgent:
+            self._core.ledger.cancel_rivals()
+            self._driver.act()
+
+    def _stop_waiting(self, entry: Entry) -> None:
+        """The reply to an exchange's request is still the exchange's."""
+        if entry.request.conversation is None or entry.stage is QUEUED:
+            self.abandon(entry)
+
+    def abandon(self, entry: Entry) -> None:
+        command, now = entry.reply.command, self._driver.now()
+        self.explain_timeout(entry)
+        self._core.abandon(entry, now, now if command is None else command.deadline)
+        self._driver.act()
+
+    def explain_timeout(self, entry: Entry) -> None:
+        if (command := entry.reply.command) is not None:
+            command.explain_timeout(lambda: why_unanswered(self._core, entry, self._driver.now()))
+
+    def raise_error(self, entry: Entry) -> NoReturn:
+        """Trouble with the connection is shared by many requests, so each gets its own error."""
+        error, label = entry.reply.error, self._driver.label
+        assert error is not None
+        if isinstance(error, Broken):
+            raise ConnectionLost(f"{label}{error}") from error.__cause__
+        if type(error) is FramingError:
+            raise FramingError(f"{label}{error}") from error.__cause__
+        reraise(error)

@@ -1,0 +1,170 @@
+"""One request, in the four parts that have different owners.
+
+Request   what the caller asked. It never changes.
+Entry     how far that has got. Only the `Ledger` writes to an entry.
+Debt      what an entry becomes if its caller goes before the reply has come.
+Reply     a mailbox. The `Ledger` puts frames in, and the caller takes them out.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from math import inf
+from typing import Any, NamedTuple
+
+FrameTest = Callable[[bytes], object]
+LEAST_FRAME_COST = 16  # Or empty frames could pile up without bound.
+ANY_TAG = object()  # The tag of a listener, which takes the frames that no request wants.
+
+
+def always(frame: bytes) -> bool:
+    return True
+
+
+@dataclass(frozen=True, eq=False)
+class Conversation:
+    """What the requests of one exchange have in common."""
+
+    claim: FrameTest | None = None
+    prompt: bytes | None = None
+
+
+class Request(NamedTuple):
+    """One write, and how to know its reply. Without `is_last`, the reply is open-ended."""
+
+    data: bytes
+    tag: Hashable = None
+    accept: FrameTest | None = None
+    is_last: FrameTest | None = None
+    expects_reply: bool = True
+    conversation: Conversation | None = None
+    is_listener: bool = False  # Nothing is written: it takes what the device says next.
+    is_probe: bool = False
+    is_urgent: bool = False
+    is_from_on_connect: bool = False
+    pause_after: float = 0  # On a shared wire, from the last byte of its reply.
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether exactly one frame answers it."""
+        return self.is_last is always and self.conversation is None
+
+
+class Reply:
+    """`waiter` and `command` tell the driver whom to wake or cancel. The core never looks."""
+
+    __slots__ = ("command", "error", "frames", "unread", "waiter")
+
+    def __init__(self, waiter: Any = None, command: Any = None) -> None:
+        self.waiter = waiter
+        self.command = command
+        self.frames: deque[bytes] = deque()
+        self.unread = 0  # Bytes in `frames`.
+        self.error: Exception | None = None
+
+    def put(self, frame: bytes) -> None:
+        self.frames.append(frame)
+        self.unread += len(frame) if len(frame) > LEAST_FRAME_COST else LEAST_FRAME_COST
+
+    def take(self) -> bytes:
+        self.unread -= max(len(self.frames[0]), LEAST_FRAME_COST)
+        return self.frames.popleft()
+
+
+class Stage(enum.Enum):
+    """How far an entry has got. It only moves down this list."""
+
+    QUEUED = enum.auto()  # Not a byte of it has been written.
+    AWAITED = enum.auto()  # Its caller waits for the write, the echo or the reply.
+    OWED = enum.auto()  # Nobody waits for the reply, but it may still come.
+    OVER = enum.auto()
+
+
+QUEUED, AWAITED, OWED, OVER = Stage
+
+
+class DebtKind(enum.Enum):
+    REPLY = enum.auto()  # Or the echo, of a request whose caller has gone.
+    PROBE = enum.auto()  # The reply to a `Marker`'s probe, which stands for all debts before it.
+    UNKNOWN = enum.auto()  # Any number of frames.
+    TAIL = enum.auto()  # The rest of a frame that a lost connection tore.
+    TAIL_AND_MORE = enum.auto()  # The same, but a reply may be mixed up with that frame.
+
+
+class Debt(NamedTuple):
+    kind: DebtKind
+    since: float
+
+    @property
+    def is_tail(self) -> bool:
+        return self.kind in (DebtKind.TAIL, DebtKind.TAIL_AND_MORE)
+
+
+class Entry:
+    """A line in the ledger. Most leave most fields as they are, so the class holds the defaults."""
+
+    stage = QUEUED
+    debt: Debt | None = None  # While it is OWED.
+
+    # The write
+    made_at = 0.0
+    written_at: float | None = None  # When its last byte has left.
+    awaits_echo = False
+    went_nowhere = False  # It is OVER, and not a byte of it was written.
+
+    # The reply
+    mark: float = inf  # Only a frame that begins at or after this position can answer it.
+    count = 0  # Frames so far.
+    has_prompted = False  # The device may be waiting for input, so the next send ends this reply.
+    takes_one = False  # Open-ended, but another request follows it.
+    is_behind = False  # It was written out of step, and takes no frame until it is first.
+    is_doubtful = False  # What it takes may not be its own, so its caller is given nothing.
+
+    # Giving up
+    deadline = -inf  # When its command was to time out, once its caller has gone.
+    clock_from = -inf  # `lost_after` counts from this or from the write, whichever is later.
+    forget_at: float | None = None  # In place of `lost_after`, once the device has been reset.
+
+    def __init__(self, request: Request, reply: Reply, follows: Entry | None = None) -> None:
+        self.request = request
+        self.reply = reply
+        self.follows = follows  # An open-ended entry of the same exchange, which this one ends.
+
+    @property
+    def is_answered(self) -> bool:
+        return self.stage is OVER and self.count > 0 and not self.is_doubtful
+
+    @property
+    def is_sent(self) -> bool:
+        """Whether the write has ended, and its echo has come if one is due."""
+        if self.request.expects_reply:
+            return self.written_at is not None and not self.awaits_echo
+        return self.written_at is not None and self.stage is OVER
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self.deadline != -inf
+
+    @property
+    def is_open_ended(self) -> bool:
+        return self.request.is_last is None or self.has_prompted
+
+    @property
+    def was_read(self) -> bool:
+        return self.count > len(self.reply.frames)
+
+    @property
+    def may_go_on(self) -> bool:
+        """Whether more of this open-ended reply is due, even after its exchange's next send."""
+        return not (self.was_read or self.request.is_listener)
+
+    def owes(self, kind: DebtKind) -> bool:
+        return self.debt is not None and self.debt.kind is kind
+
+    def is_with(self, other: Request) -> bool:
+        """Whether both belong to one exchange, whose caller is still there."""
+        conversation = self.request.conversation
+        return conversation is not None and conversation is other.conversation and not self.debt

@@ -1,0 +1,113 @@
+"""When a debt is given up as lost, and when a tag that keeps losing replies gets a rest.
+
+Under `AwaitReply(lost_after=...)` a debt expires, unless its reply has begun to arrive:
+
+    us       request      x                      next request
+    device                ^ watchdog
+                    |-------- lost_after -------|
+
+After a reset, `forget_at` takes the place of `lost_after`. Only the oldest debt of a tag has a
+timer, since replies come in order.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from math import inf
+from typing import NamedTuple
+
+from trio_commands._common.timers import Timers
+from trio_commands.devices._protocol.entries import Entry
+from trio_commands.devices._protocol.reader import Reader
+from trio_commands.devices._protocol.vocabulary import Settings
+
+LOSSES_BEFORE_REST = 3
+FIRST_REST, LONGEST_REST = 1.0, 10.0
+REMEMBER_LOSSES = 60.0
+
+
+class Expiry:
+    """It reads entries, and changes none."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.timers = Timers[Entry]()
+        self.lost_after = lost_after = settings.policy.lost_after
+        watchdog = settings.watchdog
+        self.after_reset = watchdog if lost_after == inf else max(watchdog, lost_after)
+        self._settings = settings
+        self._last_loss_at = -inf
+        self._longest_wait = 0.0
+
+    def extra_time(self, entry: Entry) -> float:
+        """By how much its watchdog was longer than the device's."""
+        return max(0.0, entry.deadline - (entry.made_at + self._settings.watchdog))
+
+    def due(self, entry: Entry) -> float:
+        """When it is to be given up, if no frame is arriving then."""
+        if entry.written_at is None:
+            return inf
+        if entry.forget_at is not None:  # One that is behind may have come after the reset.
+            return entry.forget_at + (self.extra_time(entry) if entry.is_behind else 0)
+        return max(entry.written_at, entry.clock_from) + self.lost_after + self.extra_time(entry)
+
+    def is_stuck(self, entry: Entry, now: float) -> bool:
+        """Whether it cannot expire, and is so old that its tag should refuse requests."""
+        return now >= self._stuck_at(entry) and self.due(entry) == inf
+
+    def _stuck_at(self, entry: Entry) -> float:
+        return inf if entry.debt is None else entry.debt.since + self._settings.recover_timeout
+
+    def set_timer(self, entry: Entry) -> None:
+        if (due := self.due(entry)) == inf and self._settings.tag_of is not None:
+            due = self._stuck_at(entry)
+        if due != inf:
+            self.timers.set(entry, due)
+
+    def pop_overdue(self, now: float, reader: Reader) -> Iterator[Entry]:
+        """The debts that are lost, or stuck."""
+        for entry in self.timers.pop_due(now):
+            if (due := self.due(entry)) == inf:
+                due = self._stuck_at(entry) if self._settings.tag_of is not None else inf
+            elif reader.may_hold_reply(entry, due):
+                due = max(due, reader.heard_at + self.lost_after)
+            if now >= due:
+                self._last_loss_at = self._last_loss_at if self.is_stuck(entry, now) else now
+                yield entry
+            elif due != inf:
+                self.timers.set(entry, due)
+
+    def recover_timeout_starts_at(self, since: float, first: Entry | None, reader: Reader) -> float:
+        """For a wait that began `since`. Time spent waiting out `lost_after` is left out.
+
+        That time has a bound, or an endless reply or a boot loop would keep a request for ever.
+        """
+        start = self._last_loss_at
+        if first is not None and first.debt is not None and (due := self.due(first)) != inf:
+            self._longest_wait, start = 2 * self.after_reset + self.extra_time(first), due
+            if reader.may_hold_reply(first, due):
+                start = max(due, reader.began_at + self.lost_after)
+        return min(max(since, start), since + self._longest_wait)
+
+
+class Losses(NamedTuple):
+    in_a_row: int
+    last_at: float
+
+    @property
+    def rest_until(self) -> float:
+        if (extra := self.in_a_row - LOSSES_BEFORE_REST) < 0:
+            return -inf
+        return self.last_at + min(FIRST_REST * 2 ** min(extra, 9), LONGEST_REST)
+
+
+class Rests(OrderedDict[Hashable, Losses]):
+    """The tags whose last reply was lost. While one rests, healthy units have the wire."""
+
+    def note_loss(self, tag: Hashable, now: float) -> None:
+        self[tag] = Losses(self.pop(tag, Losses(0, now)).in_a_row + 1, now)
+        while next(iter(self.values())).last_at < now - REMEMBER_LOSSES:
+            self.popitem(last=False)
+
+    def is_resting(self, tag: Hashable, now: float) -> bool:
+        return tag in self and now < self[tag].rest_until

@@ -1,0 +1,168 @@
+"""The link knows what state the connection is in, and what is due before requests may use it.
+
+Each connection goes through the same steps. The device is READY only after the last:
+
+    connect   listen for `gap`   get back in step   on_connect   probe, under Marker
+              |                  |                               |
+              what comes now     a gateway may still bring       another process may
+              is from before     the replies that were owed      have left a reply
+
+A reset starts the last three steps again, on the same connection. Both begin a new *session*, so
+an exchange or an `on_connect` can tell that the device it was talking to has gone.
+
+What the device says before our first write is its *greeting*. The link keeps that for `on_connect`.
+"""
+
+from __future__ import annotations
+
+import enum
+from math import inf
+
+from trio_commands.devices._protocol.dead_peers import SILENT_TIMEOUTS, SilentTimeouts
+from trio_commands.devices._protocol.entries import OVER, DebtKind, Entry
+from trio_commands.devices._protocol.ledger import Ledger
+from trio_commands.devices._protocol.vocabulary import READY, DeviceState, HangUp, Settings
+
+MOST_GREETING = 64
+CUT_WRITE = (
+    "a write was cut short, so the device may hold half a request. "
+    "Clear it and call device.assume_in_sync(), or use resync=Reconnect()"
+)
+TO_RESYNC = HangUp("the connection was dropped to resync", at_once=True)
+DEAD_PEER = HangUp(f"the device was silent through {SILENT_TIMEOUTS} timeouts")
+
+
+class Phase(enum.Enum):
+    DOWN = enum.auto()
+    LISTENING = enum.auto()
+    OPEN = enum.auto()
+    LEAVING = enum.auto()  # The connection is dropped once the accepted writes have ended.
+    CUT = enum.auto()  # The device may hold half a request, so nothing more may be written.
+    CLOSED = enum.auto()
+
+
+DOWN, LISTENING, OPEN, LEAVING, CUT, CLOSED = Phase
+_MOVES = {
+    DOWN: {LISTENING, CLOSED},
+    LISTENING: {OPEN, LEAVING, DOWN, CLOSED},
+    OPEN: {LEAVING, CUT, DOWN, CLOSED},
+    LEAVING: {CUT, DOWN, CLOSED},
+    CUT: {DOWN, CLOSED},
+    CLOSED: set(),
+}
+_STATES = {CUT: DeviceState.OUT_OF_STEP, CLOSED: DeviceState.CLOSED}
+
+
+class Link:
+    def __init__(self, settings: Settings) -> None:
+        self.phase = DOWN
+        self.outage = "it has not connected yet"  # Why the phase is not OPEN.
+        self.leaving = TO_RESYNC  # Why the phase is LEAVING.
+        self.deadline = inf  # When listening ends.
+        self.session = self.resets = 0
+        self.has_answered = False  # On this connection.
+        self.needs_on_connect = self.needs_probe = False
+        self.is_closing = False
+        self.greeting: list[tuple[int, bytes]] = []  # Frames, with their positions.
+        self.was_greeting_wanted = False  # By `on_connect`, on this connection.
+        self._settings = settings
+        self._has_marker = settings.policy.probe is not None
+        self._silent_timeouts: SilentTimeouts | None = None  # If reopening could help.
+
+    def state(self, ledger: Ledger, writing: list[Entry]) -> DeviceState:
+        if self.phase is not OPEN:
+            return _STATES.get(self.phase, DeviceState.CONNECTING)
+        if ledger.debts and ledger.is_out_of_step:
+            is_first_probe = self.needs_probe and ledger.lanes[None][0].owes(DebtKind.PROBE)
+            return DeviceState.CONNECTING if is_first_probe else DeviceState.OUT_OF_STEP
+        if self.needs_on_connect or self.needs_probe:
+            return DeviceState.CONNECTING
+        if writing and writing[0].is_abandoned:  # That write may yet be cut.
+            return DeviceState.OUT_OF_STEP
+        return READY
+
+    # The connection
+
+    def connect(self, now: float, *, may_be_dead: bool) -> None:
+        self._move(LISTENING)
+        self.deadline = now + self._settings.gap
+        self.has_answered = self.was_greeting_wanted = False
+        self.needs_on_connect, self.needs_probe = self._settings.has_on_connect, self._has_marker
+        self._silent_timeouts = SilentTimeouts() if may_be_dead else None
+
+    def on_timer(self, now: float) -> None:
+        if now >= self.deadline:
+            self._move(OPEN)
+
+    def leave(self, why: HangUp) -> None:
+        if self.phase in (LISTENING, OPEN):
+            self._move(LEAVING)
+            self.leaving = why
+
+    def hang_up(self, why: str) -> None:
+        """Half a request may outlast the connection, in a gateway, so a cut does too."""
+        if self.phase is not CUT:
+            self._move(DOWN)
+            self.outage = why
+
+    def note_failed_connect(self, why: str) -> None:
+        self.outage = why
+
+    def cut(self) -> None:
+        self._move(CUT)
+        self.outage = CUT_WRITE
+
+    def close(self) -> None:
+        self._move(CLOSED)
+
+    def seems_dead_after(self, timed_out: Entry, heard_at: float, now: float) -> bool:
+        timeouts = self._silent_timeouts
+        return timeouts is not None and timeouts.add(timed_out.made_at, heard_at, now)
+
+    def _move(self, phase: Phase) -> None:
+        assert phase in _MOVES[self.phase], f"{self.phase} cannot become {phase}"
+        self.session += phase in (DOWN, CUT, CLOSED)
+        self.phase, self.deadline = phase, inf
+
+    # Setting up
+
+    @property
+    def awaits_on_connect(self) -> bool:
+        """Once the device is closing, `on_connect` does not start: it could undo `on_close`."""
+        return self.needs_on_connect and not self.is_closing
+
+    def begin_closing(self) -> None:
+        self.is_closing = True
+
+    def reset(self) -> None:
+        self.session += 1
+        self.resets += 1
+        self.needs_on_connect = self._settings.has_on_connect
+
+    def note_on_connect_ran(self) -> None:
+        self.needs_on_connect = False
+
+    def require_probe(self) -> None:
+        self.needs_probe = self._has_marker
+
+    def note_answer(self, entry: Entry, *, has_written: bool) -> None:
+        self.has_answered |= has_written
+        if entry.request.is_probe and entry.stage is OVER and not self.awaits_on_connect:
+            self.needs_probe = False
+
+    def assume_in_sync(self) -> None:
+        self.needs_probe = False
+        if self.phase is CUT:
+            self._move(DOWN)
+
+    # The greeting
+
+    def keep_greeting(self, start: int, frame: bytes) -> bool:
+        if is_kept := self.needs_on_connect and len(self.greeting) < MOST_GREETING:
+            self.greeting.append((start, frame))
+        return is_kept
+
+    def take_greeting(self, *, for_on_connect: bool = False) -> list[tuple[int, bytes]]:
+        self.was_greeting_wanted |= for_on_connect
+        greeting, self.greeting = self.greeting, []
+        return greeting

@@ -1,0 +1,120 @@
+r"""The outbox holds what waits to be written, and says when the wire is free for it.
+
+A write waits while an unexplained frame is arriving, since the reply would be glued to that frame.
+It goes once the frame has ended, or has been silent for `gap`:
+
+    device   ..EV..T 2..1\n                device   \0
+    us          request ...|write          us         request ...|write
+                                                      |-- gap --|
+
+The requests that are waiting by then go out in one write, if the framing can tell them apart.
+
+A half-duplex wire needs more care, since two that talk at once destroy both frames. A request whose
+caller has gone still draws its reply, so the wire stays in use until that has ended:
+
+    unit                     reply....
+    us       request  x                  |pause| next request
+                      ^ cancelled
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from math import inf
+
+from trio_commands.devices._protocol.entries import Entry
+from trio_commands.devices._protocol.reader import Reader
+from trio_commands.devices._protocol.vocabulary import Settings
+
+
+class Outbox:
+    def __init__(self, settings: Settings, *, spacing: float, joins_writes: bool) -> None:
+        self.waiting: deque[Entry] = deque()
+        self.writing: list[Entry] = []
+        self.last_write: Entry | None = None  # On this connection.
+        self.recent_writes: deque[bytes] = deque(maxlen=16)  # Their starts, to mask in an echo.
+        self.deadline = inf  # When a write that is held may go.
+        self._gap = max(settings.gap, spacing)
+        self._spacing = spacing
+        self._joins_writes = joins_writes
+        self._held_since: float | None = None
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether a reply has shown that the last write arrived."""
+        last = self.last_write
+        return last is None or (last.count > 0 and not last.is_behind)
+
+    def note_connected(self) -> None:
+        self.last_write = None
+
+    def add(self, entry: Entry) -> None:
+        self.waiting.append(entry)
+
+    def remove(self, entry: Entry) -> None:
+        self.waiting.remove(entry)
+        if not self.waiting:
+            self._held_since, self.deadline = None, inf
+
+    def start_write(self, now: float, talker: Reader | None) -> list[Entry]:
+        """What to write now, if anything. `talker` is given if it holds an unexplained frame."""
+        if (talker or self._spacing) and now < (free_at := self._free_at(now, talker)):
+            self.deadline = free_at
+            return []
+        self._held_since, self.deadline = None, inf
+        while self.waiting and (self._joins_writes or not self.writing):
+            self.last_write = entry = self.waiting.popleft()
+            self.writing.append(entry)
+            self.recent_writes.append(entry.request.data[:1024])
+        return self.writing
+
+    def end_write(self) -> list[Entry]:
+        written, self.writing = self.writing, []
+        return written
+
+    def on_timer(self, now: float) -> None:
+        if now >= self.deadline:
+            self.deadline = inf
+
+    def _free_at(self, now: float, talker: Reader | None) -> float:
+        last = self.last_write
+        if self._spacing and last and now < (apart_at := (last.written_at or 0) + self._spacing):
+            return apart_at
+        if talker is None:
+            return now
+        since = self._held_since = now if self._held_since is None else self._held_since
+        # Neither endless events nor endless noise may keep a stop waiting.
+        is_pressed = talker.event_at >= since or any(e.request.is_urgent for e in self.waiting)
+        return (min(since, talker.heard_at) if is_pressed else talker.heard_at) + self._gap
+
+
+class SharedWire:
+    """When a half-duplex wire is next free. It counts as busy for at most `recover_timeout`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.free_at = -inf
+        self._settings = settings
+        self._busy_since = self._busy_until = -inf
+
+    def update(self, now: float, last: Entry | None, reader: Reader) -> bool:
+        """True if `free_at` has changed in a way that matters."""
+        if now > self._busy_until:
+            self._busy_since = now
+        if last is not None:
+            self._busy_since = max(self._busy_since, last.debt.since if last.debt else last.made_at)
+        self._busy_until = self._quiet_at(last, reader)
+        earlier = self.free_at
+        self.free_at = min(self._busy_until, self._busy_since + self._settings.recover_timeout)
+        return self.free_at != earlier and max(self.free_at, earlier) > now
+
+    def _quiet_at(self, last: Entry | None, reader: Reader) -> float:
+        pause = 0 if last is None else last.request.pause_after
+        quiet_at = -inf
+        if last is not None and last.written_at is not None:
+            quiet_at = last.written_at + pause
+        if last is not None and last.debt is not None:
+            quiet_at = max(quiet_at, last.deadline)
+        if reader.event_at < min(reader.heard_at, self._busy_since):  # Events may never stop.
+            silence = max(pause, self._settings.gap) if reader.is_arriving else pause
+            quiet_at = max(quiet_at, reader.heard_at + silence)
+        return quiet_at
