@@ -147,7 +147,7 @@ def test_an_abandoned_generator_loses_neither_the_error_nor_on_close(wire, clock
 async def test_on_close_outlasts_an_exit_while_the_writer_is_being_woken(wire):
     def exit_there(frame, event, _):
         is_waking = event == "call" and frame.f_code.co_name == "reschedule"
-        if is_waking and frame.f_back.f_back.f_code.co_name == "_submit":
+        if is_waking and frame.f_back.f_back.f_code.co_name == "submit":
             sys.setprofile(None)
             sys.exit(3)
 
