@@ -49,18 +49,26 @@ async def test_the_readmes_driver_reads_a_real_bath(capsys):
     assert capsys.readouterr().out == "24.0\n"
 
 
-@pytest.mark.real_time
-async def test_the_tutorials_driver_heats_a_real_bath_and_leaves_it_off(capsys):
+def test_the_tutorial_heats_a_real_bath_and_then_tests_its_recording(
+    capsys, caplog, monkeypatch, tmp_path
+):
+    async def with_the_simulator():
+        async with julabo_bath(speed=60, port=(port := free_port())) as connect:
+            await (await connect()).aclose()
+            for step in ("first_request", "warm_up", "record"):
+                await names[step](port)
+            async with names["open_bath"](connect) as bath:
+                assert await bath.request(b"IN_MODE_05") == b"0"
+
     names = {}
-    for code, _ in BLOCK.findall((DOCS / "tutorial.md").read_text())[:2]:
+    for code, _ in BLOCK.findall((DOCS / "tutorial.md").read_text()):
         exec(code, names)
-    async with julabo_bath(speed=60, port=(port := free_port())) as connect:
-        await (await connect()).aclose()
-        await names["first_request"](port)
-        await names["warm_up"](port)
-        async with names["open_bath"](connect) as bath:
-            assert await bath.request(b"IN_MODE_05") == b"0"
+    monkeypatch.chdir(tmp_path)
+    trio.run(with_the_simulator)
     assert capsys.readouterr().out == "24.0\nwarm\n"
+    clock = MockClock(autojump_threshold=0)
+    trio.run(names["test_a_late_reply_answers_nothing_else"], clock, clock=clock)
+    names["test_the_heater_ends_off"]()
 
 
 def test_the_shrunk_output_is_real():

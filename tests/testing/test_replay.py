@@ -139,6 +139,7 @@ def test_an_unknown_request_fails_the_run_and_shows_the_nearest():
         lambda text: "\n" + text.replace("\n", "\n \n"),
         lambda text: text.replace('"event"', '"note": "°C", "event"'),
         lambda text: text + '{"time": 9, "ev\n{"trio_comm\n',
+        lambda text: text + '{"time": 9, "event": "sent", "text": "{a}',
         lambda text: text + "\0" * 99,
     ],
 )
@@ -160,6 +161,8 @@ def test_an_editor_or_a_torn_end_changes_nothing(file_of, resave):
         ([HEADER.replace("false", "0")], '1: "datagrams" must be true or false'),
         ([HEADER, HEADER.replace("false", "true")], "2: .* both datagrams and a stream"),
         ([HEADER, "", SENT[:-1], SENT], "3: .* is not JSON"),
+        ([HEADER, SENT + ","], "2: .* is not JSON"),
+        ([HEADER, SENT.replace("}", ",}")], "2: .* is not JSON"),
         ([HEADER, "a", "b"], "2: a is not JSON"),
         ([HEADER, "[" * 100_000, SENT], "2: .* is not JSON"),
         ([HEADER, " " * LONGEST_LINE + SENT], "2: it is longer than"),

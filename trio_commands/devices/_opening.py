@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import AbstractAsyncContextManager
@@ -26,6 +27,7 @@ from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.dialling import Dialler
 from trio_commands.devices._io.driver import UNNAMED, Driver
 from trio_commands.devices._io.readiness import Readiness
+from trio_commands.devices._io.recorder import Recorder
 from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
 from trio_commands.devices._protocol.entries import FrameTest
@@ -57,6 +59,7 @@ class DeviceOptions(TypedDict, total=False):
     delay_before_next: float
     recover_timeout: float
     name: str | None
+    record: str | os.PathLike[str] | None
 
 
 def open_device(
@@ -78,6 +81,7 @@ def open_device(
     delay_before_next: float = 0,
     recover_timeout: float = 5,
     name: str | None = None,
+    record: str | os.PathLike[str] | None = None,
 ) -> AbstractAsyncContextManager[Device, None]:
     r"""`async with` this for a `Device`, which stays connected until the block ends.
 
@@ -116,10 +120,12 @@ def open_device(
         delay_before_next: Seconds after each request's end in which no other starts.
         recover_timeout: Seconds that a request waits for the device to be ready.
         name: What logs and timelines call it. By default its address or path, or `"device"`.
+        record: A file to append all that crosses the wire to, for `FakeDevice.replaying`.
 
     Raises:
         TypeError: An argument has the wrong type.
-        ValueError: The arguments do not fit together.
+        ValueError: The arguments do not fit together, or another device is recording to that file.
+        OSError: The file for `record` cannot be opened.
         TimeoutError: With `wait`, the first `connect` took longer than 60 s.
         Exception: With `wait`, whatever the first `connect` or `on_connect` raised; and at the
             end, whatever `on_close` raised, unless another error is on its way out.
@@ -141,7 +147,10 @@ def open_device(
     plan = Plan(watchdog, concurrency, max_pending, delay_before_next, name, address)
     _check_types(connect, settings, on_connect, on_close)
     _check_fit(connect, settings, resync, concurrency)
-    return _Assembly(connect, settings, plan, on_connect, on_close).open(check_flag("wait", wait))
+    if record is not None and not isinstance(record, (str, os.PathLike)):
+        raise TypeError(f'record must be a path, such as "bath.jsonl", not {record!r}')
+    assembly = _Assembly(connect, settings, plan, on_connect, on_close)
+    return assembly.open(check_flag("wait", wait), record)
 
 
 class _Assembly:
@@ -164,14 +173,19 @@ class _Assembly:
         self._on_close = on_close
 
     @protected_block
-    async def open(self, waits: bool) -> AsyncIterator[Device]:
+    async def open(
+        self, waits: bool, record: str | os.PathLike[str] | None
+    ) -> AsyncIterator[Device]:
         plan, self._handled_outside = self._plan, sys.exception()
         name = plan.name or plan.default_name
         self._driver = driver = Driver(self._settings, name)
         dialler = Dialler(driver, self._connect)
         self._connector = connector = Connector(driver, dialler, joins_writes=plan.concurrency > 1)
         self._readiness = readiness = Readiness(driver, connector, self._call_on_connect)
-        async with BareNursery(patient=True) as services:
+        async with (
+            Recorder(driver, record, plan.concurrency),
+            BareNursery(patient=True) as services,
+        ):
             try:
                 async with plan.open(Gate(readiness.recover, inf), driver, self._last) as processor:
                     driver.supervise(Supervision(processor, driver.label))

@@ -44,6 +44,7 @@ MOST_BYTES_A_LINE = 2**16
 LONGEST_LINE = 2**20
 LATEST_TIME = 1e10
 _HEADER_START = f'{{"{MARK}"'
+_ends_like_an_entry = re.compile(r'(?=.*"event").*\},?').fullmatch
 _is_text = re.compile(rb"[\t\n\r -~]*").fullmatch
 
 
@@ -209,8 +210,11 @@ def _objects(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any]
             except (ValueError, RecursionError) as error:
                 if torn is not None and not _HEADER_START.startswith(line[: len(_HEADER_START)]):
                     raise torn from None
-                why = f"{printable(line[:40])} is not JSON ({getattr(error, 'msg', 'too large')})"
-                torn = bad_line(path, number, f"{why}: each line is one object, in UTF-8")
+                cause = getattr(error, "msg", "it is too large")
+                why = f"{printable(line[:40])} is not JSON ({cause}): each line is one object"
+                torn = bad_line(path, number, f"{why}, in UTF-8")
+                if _ends_like_an_entry(line) and not cause.startswith("Unterminated"):
+                    raise torn from None  # Nothing tore this line, so it is a slip in editing.
                 continue
             if torn is not None and not (isinstance(fields, dict) and MARK in fields):
                 raise torn

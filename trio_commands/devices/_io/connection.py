@@ -24,6 +24,7 @@ from trio_commands.devices._protocol.diagnosis import sighting
 from trio_commands.devices._protocol.entries import Entry
 from trio_commands.devices._protocol.errors import Broken
 from trio_commands.devices._protocol.vocabulary import Sent
+from trio_commands.devices._recording import Event
 
 MOST_CATCH_UP = 8 * 2**20  # More bytes than a kernel holds back. Past this, it is a flood.
 LONE_RUN = 32
@@ -49,6 +50,8 @@ class Connection:
         self._taken: list[int] = []  # How much of this write `send_nowait` took, once it has.
         self._unsent: bytes | None = None
         self._has_sent_part = False
+        self._ending = Event.CLOSED
+        driver.record(Event.CONNECTED, None)
 
     async def serve(self, outlast_exit: Callable[[Work], Awaitable[None]]) -> None:
         """Until `stop` is called."""
@@ -56,6 +59,7 @@ class Connection:
             async with BareNursery() as nursery:
                 nursery.start_soon(outlast_exit, self._read_all, name="device reader")
                 await outlast_exit(self._write_all)
+        self._driver.record(self._ending, None)
 
     def stop(self) -> None:
         self.is_live = False
@@ -65,6 +69,7 @@ class Connection:
         raise_if_interrupted(error)
         if not self.is_live:
             return
+        self._ending = Event.LOST
         why = "the connection was closed by the device"
         if error is not None and not isinstance(error, trio.EndOfChannel):
             why = f"the connection was lost: {describe(error)}"
@@ -94,19 +99,21 @@ class Connection:
             return False
         if self._reader.backlog is not None:
             self._core.work_off(self._now())
-        else:
-            try:
-                data = self.transport.receive_nowait()
-            except BlockingIOError:
-                return False
-            except Exception as error:
-                self._lose(error)
-                return True
-            if not (data or self.transport.has_messages):
-                self._lose(None)
-                return True
-            self._core.received(data, self._now(), is_watched=self._driver.logbook.is_watched())
+            self._driver.act()
+            return True
+        try:
+            data = self.transport.receive_nowait()
+        except BlockingIOError:
+            return False
+        except Exception as error:
+            self._lose(error)
+            return True
+        if not (data or self.transport.has_messages):
+            self._lose(None)
+            return True
+        self._core.received(data, self._now(), is_watched=self._driver.logbook.is_watched())
         self._driver.act()
+        self._driver.record(Event.RECEIVED, data)  # Last, so that an exit in it loses no bytes.
         return True
 
     async def _let_others_run(self) -> None:
@@ -194,6 +201,7 @@ class Connection:
             return False
         self._hurry_at, self._has_sent_part, transport.sent = inf, False, Sent.NOTHING
         batch = self._outbox.writing
+        driver.record(Event.SENT, data)
         try:
             # `map` stores the count before a signal handler can run, whose `sys.exit` most often
             # lands just after a system call. The writer task then ends this write from the count.
