@@ -139,6 +139,12 @@ async def test_a_new_file_is_private_and_for_one_device_at_a_time(path):
     assert [event for _, event, _ in entries(path)] == ["connected", "closed"]
 
 
+@on_linux
+async def test_a_disk_that_is_full_from_the_start_changes_nothing(caplog):
+    assert await converse(faulty_device(), record="/dev/full") == await converse(faulty_device())
+    assert caplog.text.count("recording has stopped") == 1
+
+
 CHILD = """
 import os, resource, sys, trio
 from trio_commands.devices import Delimited, open_device

@@ -73,6 +73,14 @@ async def test_a_request_that_comes_early_waits_for_a_reply_but_not_for_an_event
     assert await heard(stream, b"b") == [(b"AB", 2), (b"!", 9)]
 
 
+async def test_an_event_or_a_hang_up_on_an_idle_wire_holds_back_no_reply(file_of):
+    connected, lost = '{"time": 0, "event": "connected"}', '{"time": 19, "event": "lost"}'
+    talk = (5, "received", b"!"), (6, "sent", b"b"), (7, "received", b"B"), (10, "sent", b"off")
+    stream = await FakeDevice.replaying(file_of(HEADER, connected, *talk, lost)).connect()
+    await stream.send_all(b"off")
+    assert await heard(stream, b"b") == [(b"B", 1), (b"!", 5), (b"", 9)]
+
+
 @pytest.mark.parametrize(
     ("fault", "expected"),
     [
@@ -113,6 +121,14 @@ async def test_datagrams_stay_apart_and_each_gets_the_id(file_of):
     channel = await FakeDevice.replaying(path, ids=slice(1)).connect()
     await channel.send(b"9?")
     assert [await channel.receive() for _ in reply] == [b"9a", b"", b"9b"]
+
+
+async def test_recorded_requests_that_share_a_write_are_told_apart():
+    fake = FakeDevice.replaying(VERSION_1, otherwise=lambda request: None)
+    await heard(stream := await fake.connect())
+    assert await heard(stream, b"OFF\nT?\n") == [(b"2", 0.125), (b"4\xb0\n", 0.25)]
+    assert await heard(stream, b"T?\nX\n") == []
+    assert fake.received == [b"OFF\n", b"T?\n", b"T?\nX\n"]
 
 
 async def test_otherwise_answers_what_was_not_recorded():

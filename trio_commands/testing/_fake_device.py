@@ -74,7 +74,7 @@ class FakeDevice:
 
         A request gets the bytes that followed it in the recording, with the same delays, and so
         does a new connection. Asked again, it gets the next that were recorded, and the last
-        repeat. Each write is one request, and is seen everywhere as it was on the wire.
+        repeat. `received`, `when`, `ids` and `otherwise` see a request as it was on the wire.
 
         Args:
             path: The file. Every recording in it is used.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from inspect import currentframe
 from traceback import walk_stack, walk_tb
 from types import FrameType
 
@@ -30,7 +31,7 @@ def whereabouts(task: Task) -> Place:
 
 
 def calling_line() -> Place:
-    return _place_of(_the_users(walk_stack(None))[:1])
+    return _place_of(_the_users(walk_stack(currentframe()))[:1])
 
 
 def waiting_in(task: Task, outer_nurseries: int) -> list[Place]:

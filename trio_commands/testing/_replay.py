@@ -13,7 +13,7 @@ time, all that came between a request and the next is that request's reply::
 
 A replayed program may ask again sooner than the recorded one did, such as when it is cancelled.
 The next reply then waits for 25\n, since replies keep their order. But it must not wait 5 s for
-the alarm, so what follows a long silence counts as unasked, and lets other replies pass.
+the alarm. So once a reply has begun, a long silence ends it, and other replies may pass the rest.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from trio_commands.testing._peers import Cut
 from trio_commands.testing._replies import Chunk, refilled
 
 LONG_SILENCE = 0.25  # Adapters and networks put shorter ones inside a reply.
+MOST_JOINED = 8
 MOST_BYTES_SHOWN = 200
 
 
@@ -55,9 +56,10 @@ class Replay:
         self._takes: dict[bytes | None, list[_Take]] = {}  # Those of connections are under None.
         self._used = Counter[bytes | None]()
         self._load()
+        self._sizes = sorted({len(request) for request in self._recorded()}, reverse=True)
 
     def new_cutter(self) -> Cut:
-        return lambda data: [data]
+        return self._requests_in
 
     def greet(self) -> list[Chunk]:
         return self._next_take(None).reply if None in self._takes else []
@@ -79,6 +81,7 @@ class Replay:
 
     def _load(self) -> None:
         reply, last_at, links = list[Chunk](), 0.0, set[bool]()
+        key: bytes | None = None
         for number, item in read(self._path):
             if isinstance(item, Header):
                 links.add(item.has_datagrams)
@@ -90,10 +93,27 @@ class Replay:
                 self._takes.setdefault(key, []).append(_Take(item.data, reply := []))
             elif item.event is not Event.CLOSED:
                 pause = round(item.time - last_at, 6)
-                hangs_up, is_unasked = item.event is Event.LOST, pause > LONG_SILENCE
+                hangs_up = item.event is Event.LOST
+                is_awaited = key is not None and not reply and not hangs_up  # However slow it is.
+                is_unasked = pause > LONG_SILENCE and not is_awaited
                 reply.append(Chunk(pause, item.data, hangs_up, is_unasked))
             last_at = item.time
         self.has_datagrams = True in links
+
+    def _recorded(self) -> list[bytes]:
+        return [takes[0].request for key, takes in self._takes.items() if key is not None]
+
+    def _requests_in(self, write: bytes) -> list[bytes]:
+        """Usually one. But an urgent request shares its write with another that is due with it."""
+        requests, rest = list[bytes](), write
+        while self._without_ids(rest) not in self._takes:
+            starts = (rest[:size] for size in self._sizes if 0 < size < len(rest))
+            first = next((each for each in starts if self._without_ids(each) in self._takes), None)
+            if first is None or self.has_datagrams or len(requests) == MOST_JOINED:
+                return [write]
+            requests.append(first)
+            rest = rest[len(first) :]
+        return [*requests, rest]
 
     def _next_take(self, key: bytes | None) -> _Take:
         self._used[key] += 1
@@ -128,7 +148,7 @@ class Replay:
             alike = sum(map(eq, request, other)) + sum(map(eq, reversed(request), reversed(other)))
             return alike - abs(len(request) - len(other))
 
-        recorded = [takes[0].request for key, takes in self._takes.items() if key is not None]
+        recorded = self._recorded()
         hint = f"The nearest is {_shown(max(recorded, key=likeness))}. " if recorded else ""
         return (
             f"{self._path} has no request {_shown(request)}. {hint}Record it, answer it with "

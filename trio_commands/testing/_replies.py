@@ -50,13 +50,14 @@ class Schedule:
 
     def add_reply(self, reply: list[Chunk], now: float, not_before: float) -> None:
         pauses = [chunk.pause for chunk in reply] or [0]
-        start = self._replies_end_at = max(now + pauses[0], not_before, self._replies_end_at)
+        self._replies_end_at = max(not_before, self._replies_end_at)
+        start = max(now + pauses[0], self._replies_end_at)
         first = run = self._new_run(start) if reply else deque()
         for at, chunk in zip(accumulate(pauses[1:], initial=start), reply, strict=False):
             if chunk.is_unasked and run:
                 run = self._new_run(at)
             run.append((at, chunk))
-        if first:
+        if first and not reply[0].is_unasked:
             self._replies_end_at = first[-1][0]
 
     def add_event(self, data: bytes, now: float) -> None:
