@@ -169,13 +169,14 @@ def _would_wait():
 class Harness:
     """`settings` are those of `open_device`, but with `has_on_connect` for `on_connect`."""
 
-    def __init__(self, framing, *, now=0, resync=None, **settings):
+    def __init__(self, framing, *, now=0, resync=None, concurrency=4, **settings):
         self.now = now
         self.is_connected = False
         self.events = []
         self.discards = []  # Bytes, and why: "late", "stale", "stray", "unfinished" and so on.
         self._cancelled = set()
-        self._core = Core(Settings(framing, policy=policy_of(resync or AwaitReply()), **settings))
+        policy = policy_of(resync or AwaitReply())
+        self._core = Core(Settings(framing, policy=policy, concurrency=concurrency, **settings))
 
     def _tell(self, method, *args):
         method(self._core, *args)

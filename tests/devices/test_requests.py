@@ -216,8 +216,9 @@ async def test_a_test_that_raises_fails_the_request_and_the_reply_stays_owed(dev
         await device.request(b"c")
     device.assume_in_sync()
     async with device.exchange() as x:
+        wire.inject(Delay(0.1))
         await x.send(b"d", is_last=lambda _: {}[0])
-        await wait_all_tasks_blocked()
+        await trio.sleep(0.2)
     assert [type(error) for error in logged_errors(caplog)] == [ZeroDivisionError, KeyError]
 
 

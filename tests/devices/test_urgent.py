@@ -295,7 +295,7 @@ async def test_nothing_else_is_written_once_on_close_has_begun(wire, nursery):
     assert [other.type for other in others] == [trio.ClosedResourceError] * 3
 
 
-async def test_on_connect_may_log_in_for_on_close_but_never_follows_it(wire):
+async def test_on_connect_does_not_start_once_on_close_has_begun(wire):
     async def on_close(device):
         for _ in range(2):
             await switch_off(device)
@@ -308,7 +308,7 @@ async def test_on_connect_may_log_in_for_on_close_but_never_follows_it(wire):
     options = {"on_connect": on_connect, "on_close": on_close, "is_reset": b"boot".__eq__}
     async with fake_device(wire, **options):
         pass
-    assert wire.received == [b"!login", b"!OFF"] * 2
+    assert wire.received == [b"!login", b"!OFF", b"!OFF"]
 
 
 async def test_an_on_connect_that_on_close_has_overtaken_writes_nothing_more(wire):

@@ -123,14 +123,6 @@ async def test_datagrams_stay_apart_and_each_gets_the_id(file_of):
     assert [await channel.receive() for _ in reply] == [b"9a", b"", b"9b"]
 
 
-async def test_recorded_requests_that_share_a_write_are_told_apart():
-    fake = FakeDevice.replaying(VERSION_1, otherwise=lambda request: None)
-    await heard(stream := await fake.connect())
-    assert await heard(stream, b"OFF\nT?\n") == [(b"2", 0.125), (b"4\xb0\n", 0.25)]
-    assert await heard(stream, b"T?\nX\n") == []
-    assert fake.received == [b"OFF\n", b"T?\n", b"T?\nX\n"]
-
-
 async def test_otherwise_answers_what_was_not_recorded():
     fake = FakeDevice.replaying(VERSION_1, otherwise={b"P?\n": b"1\n"}.get)
     await heard(stream := await fake.connect())

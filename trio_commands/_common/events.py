@@ -112,6 +112,8 @@ Observer = Callable[[Event], object]
 new_id = itertools.count(1).__next__
 enclosing_id: ContextVar[int | None] = ContextVar("enclosing_id", default=None)
 chain_observers: ContextVar[tuple[Observer, ...]] = ContextVar("chain_observers", default=())
+# Each device that opens in this context adds its name.
+opened_devices: ContextVar[set[str] | None] = ContextVar("opened_devices", default=None)
 
 # Each is called with every processor that opens in this Trio run.
 opening_hooks: RunVar[tuple[Callable[[Any], object], ...]] = RunVar("opening_hooks", default=())

@@ -210,17 +210,38 @@ class Supervision:
 
     @enable_ki_protection
     async def run_last(
-        self, work: Work, *, name: str, watchdog: float, start_within: float
+        self,
+        work: Work,
+        *,
+        name: str,
+        watchdog: float,
+        start_within: float,
+        nested_start_within: float,
     ) -> None:
         """Run an urgent command that nothing can cancel, though the processor is closed."""
+
+        async def begin() -> None:
+            job.options = job.options.replaced(start_within=nested_start_within)
+            if job.options.is_forced:  # Its first request must not wait for the same again.
+                self._scheduler.gate.end_settling()
+            await work()
+
         given = {"name": name, "watchdog": watchdog, "urgent": True, "start_within": start_within}
         top = self._scheduler.top
-        self._last = job = self._job(work, given, top)
+        self._last = job = self._job(begin, given, top)
         job.options.is_final = self.has_last = True
         # Only bookkeeping that a signal handler's SystemExit has broken can keep it this long.
         ends = [other.deadline for other in top.running_jobs() if other.options.urgent]
         with trio.fail_at(max([trio.current_time(), *ends]) + start_within + 2 * watchdog):
             await self._run(job)
+
+    def start_last_now(self) -> None:
+        if self._last is not None and self._last.is_waiting:
+            self._scheduler.stop_waiting(self._last)
+
+    def skip_recovery_in_last(self) -> None:
+        assert self._last is not None
+        self._turn_of(self._last).open_inner().skips_recovery = True
 
     def _job(self, work: Work, given: Mapping[str, object], level: Level) -> Job:
         options = {**given, "delay_before_next": 0}

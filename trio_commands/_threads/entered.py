@@ -9,31 +9,39 @@ from typing import Any
 import outcome
 import trio
 
-from trio_commands._common.errors import leaves
+from trio_commands._common.errors import is_cancellation, leaves
+from trio_commands._common.events import opened_devices
+from trio_commands._common.trio_thread import TrioThread
+from trio_commands._processor.rules.job import logger
 from trio_commands._threads.calls import Call
 
 LEFT_BY_AN_ERROR = "an error has ended the block of the ProcessorThread"
+LEFT_AT_EXIT = "the program is exiting"
 
 
 class Entered:
     """An exit stack whose managers can be shown an error that arose on another thread."""
 
     def __init__(self) -> None:
-        self.error: BaseException | None = None
+        self.error: BaseException | None = None  # For all the managers.
+        self._exit_error: BaseException | None = None  # For those that opened no device.
         self._stack = AsyncExitStack()
         self._in_progress = trio.CancelScope()  # Of the one that is being entered or left.
+        self._is_leaving_a_device = False
 
     async def enter(self, manager: AbstractAsyncContextManager[Any], call: Call) -> None:
         """The call's cancel scope is around the manager, so must stay open for as long."""
-        self._in_progress = call.scope
+        self._in_progress, devices = call.scope, set[str]()
+        opened_devices.set(devices)
         try:
             if self.error is not None:
                 return
             async with AsyncExitStack() as attempt:
+                attempt.push(self._swallow_stand_in)
                 attempt.enter_context(call.scope)
                 value = await attempt.enter_async_context(manager)
                 if not call.scope.cancel_called:
-                    attempt.push(partial(self._begin_to_leave, call.scope))
+                    attempt.push(partial(self._begin_to_leave, call.scope, bool(devices)))
                     self._stack.push_async_exit(attempt.pop_all())
                     call.finish(outcome.Value(value))
         except Exception as error:
@@ -43,7 +51,7 @@ class Entered:
             call.refuse()
 
     def fail(self, cause: BaseException) -> None:
-        """Leave them with an error, and cancel the one that is being entered or left.
+        """Leave the managers with an error, and cancel the one that is being entered or left.
 
         The error only stands for `cause`, which its own thread is raising meanwhile.
         """
@@ -53,19 +61,68 @@ class Entered:
             self.error.__cause__ = cause
             self._in_progress.cancel()
 
-    def _begin_to_leave(self, scope: trio.CancelScope, kind: object, *_: object) -> None:
-        self._in_progress = scope
-        if kind is None and self.error is not None:
-            raise self.error
+    def note_exit(self) -> None:
+        """A device may finish its queue, but a chain could keep the interpreter for ever."""
+        self._exit_error = RuntimeError(LEFT_AT_EXIT)
+        if not self._is_leaving_a_device:
+            self._in_progress.cancel()
+
+    def _begin_to_leave(
+        self, scope: trio.CancelScope, has_device: bool, kind: object, *_: object
+    ) -> None:
+        self._in_progress, self._is_leaving_a_device = scope, has_device
+        error = self.error or (None if has_device else self._exit_error)
+        if kind is None and error is not None:
+            raise error
+
+    def _swallow_stand_in(self, _: object, error: BaseException | None, __: object) -> bool:
+        stand_ins = self.error, self._exit_error
+        return error is not None and all(leaf in stand_ins for leaf in leaves(error))
 
     async def __aenter__(self) -> None:
         pass
 
     async def __aexit__(self, *details: Any) -> bool:
-        """`error` ends here."""
+        return bool(await self._stack.__aexit__(*details))
+
+
+class Block(Call):
+    """One `thread.open`, which has a task of its own. As a `Call`, it stands for the leaving."""
+
+    def __init__(self, trio_thread: TrioThread, manager: AbstractAsyncContextManager[Any]) -> None:
+        super().__init__(trio_thread, lambda _: trio_thread.call(self._leave_for_owner))
+        self.entered = Entered()
+        self.owners_error: BaseException | None = None
+        self.has_ended = trio.Event()
+        self._manager = manager
+        self._should_leave = trio.Event()
+        self._is_awaited = False
+
+    async def hold(self, entry: Call) -> None:
         try:
-            return bool(await self._stack.__aexit__(*details))
-        except BaseException as ending:
-            if any(leaf is not self.error for leaf in leaves(ending)):
+            async with self.entered:
+                await self.entered.enter(self._manager, entry)
+                if isinstance(entry.result, outcome.Value):
+                    await self._should_leave.wait()
+        except BaseException as error:
+            if is_cancellation(error):
                 raise
-            return True
+            if not self._is_awaited:
+                logger.error("what a ProcessorThread had opened has failed", exc_info=error)
+            self.finish(outcome.Error(error))
+        finally:
+            self.finish(outcome.Value(None))
+            self.has_ended.set()
+
+    def leave(self) -> None:
+        self._should_leave.set()
+
+    def cancel(self, cause: BaseException) -> None:
+        self.entered.fail(cause)
+        self.leave()
+
+    def _leave_for_owner(self) -> None:
+        self._is_awaited = True
+        if self.owners_error is not None:
+            self.entered.fail(self.owners_error)
+        self.leave()

@@ -11,36 +11,36 @@ from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import Context, copy_context
 from functools import partial
 from math import inf
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
-from weakref import WeakSet
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
 
 import trio
 
 from trio_commands._common.callables import check_callable, is_async, is_awaitable, name_of
-from trio_commands._common.calling import call_user
 from trio_commands._common.errors import has_cancellation, reraise
-from trio_commands._common.events import opening_hooks
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.signals import ctrl_c_noted, guard
 from trio_commands._common.trio_thread import (
     TrioThread,
     current_trio_thread,
     lent_to,
     works_for_a_task,
 )
-from trio_commands._common.wakeup import Wakeup
-from trio_commands._processor.lifetime import ProcessorOptions, drain, open_processor
+from trio_commands._processor.lifetime import ProcessorOptions, open_processor
 from trio_commands._processor.processor import CommandProcessor
 from trio_commands._processor.rules.job import Failure, logger, running_job
 from trio_commands._processor.rules.state import ABORTED
 from trio_commands._processor.running.command import Command
 from trio_commands._processor.running.futures import employer_in
-from trio_commands._threads.calls import SHUT_DOWN, Call
-from trio_commands._threads.entered import Entered
+from trio_commands._threads.calls import SHUT_DOWN, Call, Latch, deliver_due_cancellation
+from trio_commands._threads.entered import Block
+from trio_commands._threads.host import Caller, Host
 
 T = TypeVar("T")
 P = ParamSpec("P")
-PAUSE_CHECK_INTERVAL = 0.1
-_Entry = tuple[AbstractAsyncContextManager[Any], Call]
+NO_WATCHDOG = (
+    "submit needs to know how long a job may run: give ProcessorThread(watchdog=seconds). "
+    "To use a device, use call() instead"
+)
 
 
 class ProcessorThread(Executor):
@@ -49,7 +49,7 @@ class ProcessorThread(Executor):
     It is a `concurrent.futures.Executor` that runs one job at a time, each under a watchdog. It
     also hosts devices, which have queues of their own::
 
-        with ProcessorThread(watchdog=5) as thread:
+        with ProcessorThread() as thread:
             meter = thread.enter(open_device(TCP(host, 5025), Delimited(b"\n"), watchdog=1))
             print(thread.call(meter.request, b"*IDN?"))
 
@@ -57,7 +57,7 @@ class ProcessorThread(Executor):
     work raise `RuntimeError`.
 
     Args:
-        watchdog: Seconds that a submitted job may run.
+        watchdog: Seconds that a submitted job may run. Only `submit` needs it.
         options: The other keywords of `open_processor`.
 
     Attributes:
@@ -66,19 +66,17 @@ class ProcessorThread(Executor):
 
     processor: CommandProcessor
     _trio_thread: TrioThread
-    _nursery: trio.Nursery
+    _host: Host
 
-    def __init__(self, *, watchdog: float, **options: Unpack[ProcessorOptions]) -> None:
-        opening = open_processor(watchdog=watchdog, **options)
+    def __init__(
+        self, *, watchdog: float | None = None, **options: Unpack[ProcessorOptions]
+    ) -> None:
+        opening = open_processor(watchdog=inf if watchdog is None else watchdog, **options)
+        self._takes_jobs = watchdog is not None
         self._lock = threading.RLock()
-        self._is_shut_down = False
-        self._has_ended = threading.Event()
+        self._is_shut_down = self._has_given_up = self._is_past_waiting = False
+        self._has_ended = Latch()
         self._crash: BaseException | None = None
-        self._entered = Entered()
-        self._hosted: WeakSet[CommandProcessor] = WeakSet()  # Such as those of devices.
-        self._calls: set[Call] = set()  # Only the Trio thread touches this.
-        self._call_ended = Wakeup()
-        self._entries, self._to_enter = trio.open_memory_channel[_Entry](inf)
         started: Future[None] = Future()
         # A daemon, since Python joins other threads before it calls `atexit`.
         self._thread = threading.Thread(
@@ -109,7 +107,12 @@ class ProcessorThread(Executor):
                 which may be a different one each time.
             args: For the function.
             kwargs: For the function.
+
+        Raises:
+            RuntimeError: The thread has no `watchdog`, or has shut down.
         """
+        if not self._takes_jobs:
+            raise RuntimeError(NO_WATCHDOG)
         if isinstance(fn, Command):
             return self._enqueue(fn, *args, **kwargs)
         check_callable("work", fn)
@@ -143,7 +146,7 @@ class ProcessorThread(Executor):
         call = self._plan_call("call", work)
         if not self._is_in_worker_thread():
             return call.wait(self._has_ended)
-        trio.from_thread.run(self._run_call_in_place, work, call)
+        trio.from_thread.run(self._host.run_call_in_place, work, call)
         return call.unwrap()
 
     @overload
@@ -155,6 +158,9 @@ class ProcessorThread(Executor):
     async def acall(self, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`call` for asyncio. Cancelling it cancels the work, and waits for that to unwind.
 
+        As in Trio, no value is lost. If the work has succeeded when the cancellation arrives, its
+        value is returned, and a cancellation that is still due lands at the next `await`.
+
         Args:
             fn: Plain or async, on Trio.
             args: For the function.
@@ -165,6 +171,7 @@ class ProcessorThread(Executor):
             Exception: Whatever the function raised.
         """
         check_callable("fn", fn)
+        await deliver_due_cancellation()
         return await self._plan_call("acall", partial(fn, *args, **kwargs)).wait_in_asyncio()
 
     def enter(self, manager: AbstractAsyncContextManager[T]) -> T:
@@ -181,62 +188,104 @@ class ProcessorThread(Executor):
             What `async with manager as ...` would give.
         """
         self._refuse_deadlock("enter", "use `async with` here")
-        send = partial(self._send, partial(self._queue_entry, manager))
-        return Call(self._trio_thread, send).wait(self._has_ended)  # type: ignore[no-any-return]
+        with guard.expecting_a_device():
+            return self._make_call(partial(self._host.enter, manager)).wait(self._has_ended)  # type: ignore[no-any-return]
+
+    def open(self, manager: AbstractAsyncContextManager[T]) -> ThreadBlock[T]:
+        """`enter` for the length of a block: use `with` in blocking code, `async with` in asyncio.
+
+        Leaving the block closes this one thing. Blocks may end in any order::
+
+            with thread.open(open_modbus(TCP(host, 502))) as bus:
+                print(thread.call(bus.unit(1).read_holding_registers, 0, 2))
+
+        Args:
+            manager: Such as `open_device(...)`.
+        """
+        self._refuse_deadlock("open", "use `async with` on the manager itself here")
+        block = Block(self._trio_thread, manager)
+        return ThreadBlock(self._make_call(partial(self._host.open, block)), block, self._has_ended)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse new work, finish the rest, leave what was entered, and end the thread.
 
+        Calls from daemon threads are cancelled. Ctrl-C cuts the work short, and a second one also
+        cancels the jobs that run. But no number of them ends the wait while a device is open.
+
         Args:
             wait: Block until all that is done.
-            cancel_futures: Cancel the jobs that have not started, and the calls in progress. If an
-                error is being handled, what was entered is then left as after one in `with`.
+            cancel_futures: Cancel the jobs that have not started, and the calls in progress, and
+                leave what was entered without waiting for jobs. If an error is being handled,
+                what was entered is left as after an error in `with`.
 
         Raises:
             RuntimeError: A job would wait for its own end.
             BaseException: What ended the thread early, if anything did.
         """
-        scheduler, inbox = self.processor._scheduler, self.processor._inbox
-        if self._trio_thread.is_in_parent_process:
-            return
-        if wait and (threading.current_thread() is self._thread or employer_in(scheduler)):
+        is_own_work = self._trio_thread.is_here or employer_in(self.processor._scheduler)
+        if wait and is_own_work and not self._trio_thread.is_in_parent_process:
             raise RuntimeError("a job cannot wait for its own end: use shutdown(wait=False)")
-        inbox.refuse()
-        if cancel_futures:
-            for future in inbox.unresolved.copy():
-                future.cancel()
-            self._give_up(sys.exception())
-        with self._lock:
-            self._is_shut_down = True
-            self._trio_thread.call(self._stop_serving, cancel_futures)
-        if wait:
-            try:
-                self._has_ended.wait()  # A `join` that Ctrl-C has interrupted never waits again.
-            except KeyboardInterrupt as ctrl_c:
-                if self._entered.error is None:  # The first cuts the work short, not the cleanup.
-                    self._give_up(ctrl_c)
-                    self._has_ended.wait()
-                raise
-            self._thread.join()
-            if (crash := self._crash) is not None:
-                self._crash = None
-                reraise(crash)
+        self._shut_down(sys.exception() if cancel_futures else None, wait, cancel_futures)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._give_up(error)
-        self.shutdown()
+        self._shut_down(error)
 
-    # On the caller's thread
+    # Shutting down, on the caller's thread
 
     def _shut_down_at_exit(self) -> None:
-        if isinstance(last_error := getattr(sys, "last_value", None), KeyboardInterrupt):
-            self._give_up(last_error)  # It has ended the program.
-        self.shutdown()
+        if not (self._is_past_waiting or self._trio_thread.is_in_parent_process):
+            self._trio_thread.call(self._host.note_exit)
+            self._shut_down(getattr(sys, "last_value", None))  # The error that ended the program.
 
-    def _give_up(self, error: BaseException | None) -> None:
-        if error is not None and not self._trio_thread.is_in_parent_process:
-            self._trio_thread.call(self._entered.fail, error)
-            self._trio_thread.call(self._call_ended.wake)
+    def _shut_down(
+        self, error: BaseException | None, wait: bool = True, cancel_futures: bool = False
+    ) -> None:
+        if self._trio_thread.is_in_parent_process:
+            return
+        with ctrl_c_noted(ctrl_cs := list[KeyboardInterrupt]()):
+            self.processor._inbox.refuse()
+            for future in self.processor._inbox.unresolved.copy() if cancel_futures else ():
+                future.cancel()
+            if error is not None:
+                self._give_up(error)
+            with self._lock:
+                self._is_shut_down = True
+                self._trio_thread.call(partial(self._host.stop, cancels_calls=cancel_futures))
+            if wait:
+                self._wait_for_end(ctrl_cs)
+        guard.update_handlers()
+        if ctrl_cs:
+            raise ctrl_cs[0]
+        if wait:
+            self._join()
+
+    def _wait_for_end(self, ctrl_cs: list[KeyboardInterrupt]) -> None:
+        heeded, is_impatient = 0, False
+        while not self._has_ended.is_set:
+            try:
+                if heeded < len(ctrl_cs):
+                    if is_impatient := self._has_given_up:
+                        self._trio_thread.call(self._host.cancel_jobs)
+                    self._give_up(ctrl_cs[heeded])
+                    heeded += 1
+                if is_impatient and not guard.has_devices_on(self._trio_thread.ident):
+                    break
+                self._has_ended.wait_briefly()
+            except KeyboardInterrupt as ctrl_c:  # From a handler of the program's own.
+                ctrl_cs.append(ctrl_c)
+        self._is_past_waiting = bool(ctrl_cs)
+
+    def _give_up(self, error: BaseException) -> None:
+        self._has_given_up = True
+        self._trio_thread.call(self._host.fail, error)
+
+    def _join(self) -> None:
+        self._thread.join()
+        crash, self._crash = self._crash, None
+        if crash is not None:
+            reraise(crash)
+
+    # Sending work, on the caller's thread
 
     def _enqueue(self, work: Any, /, *args: Any, **options: Any) -> Future[Any]:
         try:
@@ -246,11 +295,14 @@ class ProcessorThread(Executor):
 
     def _plan_call(self, method: str, work: Callable[[], object]) -> Call:
         self._refuse_deadlock(method, "call the function directly")
-        context = copy_context()
+        is_daemon = threading.current_thread().daemon
+        caller = Caller.DAEMON if is_daemon else Caller.OTHER
+        if is_daemon and employer_in(self.processor._scheduler):
+            caller = Caller.JOB
+        start = partial(self._host.start_call, work, caller)
+        return self._make_call(partial(copy_context().run, start))
 
-        def start(call: Call) -> None:
-            context.run(self._start_call, work, call)
-
+    def _make_call(self, start: Callable[[Call], object]) -> Call:
         return Call(self._trio_thread, partial(self._send, start))
 
     def _is_in_worker_thread(self) -> bool:
@@ -280,46 +332,9 @@ class ProcessorThread(Executor):
         call.has_arrived = True
         start(call)
 
-    def _queue_entry(self, manager: AbstractAsyncContextManager[Any], call: Call) -> None:
-        try:
-            self._entries.send_nowait((manager, call))
-        except trio.ClosedResourceError:  # A shutdown made on this thread has overtaken it.
-            call.refuse()
-
-    async def _run_call_in_place(self, work: Callable[[], object], call: Call) -> None:
-        """In the task that waits for the worker thread, as in another it would queue behind that.
-
-        It is shielded if it may be cleanup: in a job, or once that task has been cancelled.
-        """
-        if is_for_job := employer_in(self.processor._scheduler) is not None:
-            self._calls.add(call)
-        call.scope.shield = is_for_job or trio.current_effective_deadline() <= trio.current_time()
-        await self._run_call(work, call)
-
-    def _start_call(self, work: Callable[[], object], call: Call) -> None:
-        self._calls.add(call)
-        self._nursery.start_soon(self._run_call, work, call, name="call")
-
-    async def _run_call(self, work: Callable[[], object], call: Call) -> None:
-        try:
-            await call.run(partial(call_user, work))
-        finally:
-            self._calls.discard(call)
-            self._call_ended.wake()
-
-    def _stop_serving(self, cancels_calls: bool) -> None:
-        self._entries.close()
-        if cancels_calls:
-            self._cancel_calls()
-
-    def _cancel_calls(self) -> None:
-        for call in self._calls:
-            call.scope.cancel()
-
     def _run(
         self, opening: AbstractAsyncContextManager[CommandProcessor], started: Future[None]
     ) -> None:
-        atexit.register(self._shut_down_at_exit)
         try:
             trio.run(self._serve, opening, started)
         except BaseException as crash:
@@ -337,51 +352,59 @@ class ProcessorThread(Executor):
         self, opening: AbstractAsyncContextManager[CommandProcessor], started: Future[None]
     ) -> None:
         self._trio_thread = current_trio_thread()
-        async with opening as self.processor, BareNursery() as self._nursery:
-            opening_hooks.set((self._hosted.add,))
+        async with opening as self.processor, BareNursery() as nursery:
+            self._host = Host(self.processor, nursery)
+            for _ in range(2):  # Ctrl-C can end the first call before its first line.
+                atexit.register(self._shut_down_at_exit)
             try:
                 started.set_result(None)
-                await self._serve_until_shutdown()
+                await self._host.serve(self._refuse_new_work)
             except Exception as crash:
                 self._note_crash(crash)  # Now: closing the processor waits for a blocking job.
                 raise
-
-    async def _serve_until_shutdown(self) -> None:
-        async with self._entered:
-            try:
-                async for manager, call in self._to_enter:
-                    await self._entered.enter(manager, call)
-            finally:
-                self._refuse_the_rest()
-            self._nursery.start_soon(self._cancel_what_is_paused)
-            # Jobs and calls may need what was entered.
-            await drain(self.processor)
-            while self._calls:
-                if self._entered.error is not None:
-                    self._cancel_calls()
-                await self._call_ended.wait()
-        self._nursery.cancel_scope.cancel()
-
-    async def _cancel_what_is_paused(self) -> None:
-        """Once no job is left that could resume it, it would keep `on_close` waiting for ever."""
-        while True:
-            await trio.sleep(PAUSE_CHECK_INTERVAL)
-            jobs = self.processor._scheduler.top.running_jobs()
-            if self._entered.error is not None or all(job.is_overdue() for job in jobs):
-                for processor in list(self._hosted):
-                    processor._scheduler.cancel_paused()
 
     def _note_crash(self, crash: BaseException) -> None:
         if crash is not self._crash and isinstance(crash, Exception):
             logger.error("the thread of %r has crashed", self.processor.name, exc_info=crash)
         self._crash = crash
 
-    def _refuse_the_rest(self) -> None:
+    def _refuse_new_work(self) -> None:
         with self._lock:
             self._is_shut_down = True
-        self._trio_thread.flush()
-        for _ in range(self._to_enter.statistics().current_buffer_used):
-            self._to_enter.receive_nowait()[1].refuse()
+
+
+class ThreadBlock(Generic[T]):
+    """A context manager for both `with` and `async with`. Get one from `ProcessorThread.open`."""
+
+    def __init__(self, entry: Call, block: Block, thread_has_ended: Latch) -> None:
+        self._entry: Call | None = entry
+        self._block = block
+        self._thread_has_ended = thread_has_ended
+
+    def __enter__(self) -> T:
+        with guard.expecting_a_device():
+            return self._take_entry().wait(self._thread_has_ended)  # type: ignore[no-any-return]
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._block.owners_error = error
+        self._block.wait(self._thread_has_ended)
+        guard.update_handlers()
+
+    async def __aenter__(self) -> T:
+        await deliver_due_cancellation()
+        with guard.expecting_a_device():
+            return await self._take_entry().wait_in_asyncio()  # type: ignore[no-any-return]
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._block.owners_error = error
+        await self._block.wait_in_asyncio()
+        guard.update_handlers()
+
+    def _take_entry(self) -> Call:
+        entry, self._entry = self._entry, None
+        if entry is None:
+            raise RuntimeError("this block is used once: call thread.open(...) again")
+        return entry
 
 
 async def _run_blocking(fn: Callable[..., Any], args: tuple[object, ...]) -> object:

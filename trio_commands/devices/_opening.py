@@ -1,44 +1,27 @@
-"""Putting a device together, and taking it apart in the right order."""
+"""`open_device`, and the checks of its arguments."""
 
 from __future__ import annotations
 
-import logging
 import os
-import sys
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
 from math import inf
-from typing import TypedDict
+from typing import Any, TypedDict
 
-import trio
-from trio.lowlevel import enable_ki_protection
-
-from trio_commands import RecoveryError
-from trio_commands._common.blocks import protected_block
 from trio_commands._common.callables import check_callable, check_plain
-from trio_commands._common.calling import call_user
-from trio_commands._common.errors import reraise
-from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_duration, check_flag
-from trio_commands._processor.supervision import Gate, Plan, Supervision
+from trio_commands._processor.supervision import Plan
 from trio_commands.devices._device import Device
 from trio_commands.devices._io.addresses import TCP, UDP
-from trio_commands.devices._io.connecting import Connector
-from trio_commands.devices._io.dialling import Dialler
-from trio_commands.devices._io.driver import UNNAMED, Driver
-from trio_commands.devices._io.readiness import Readiness
-from trio_commands.devices._io.recorder import Recorder
+from trio_commands.devices._io.driver import UNNAMED
 from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
+from trio_commands.devices._lifetime import Hook, Lifetime
 from trio_commands.devices._protocol.entries import FrameTest
-from trio_commands.devices._protocol.errors import OutOfStep
 from trio_commands.devices._protocol.framing import Datagrams, Framing
-from trio_commands.devices._protocol.link import LISTENING
 from trio_commands.devices._protocol.resync import AwaitReply, Resync, Tagged, policy_of
 from trio_commands.devices._protocol.vocabulary import Settings
 
-Hook = Callable[[Device], object]
-ON_CLOSE_TIME = 30.0
 _DEFAULT_RESYNC = AwaitReply()
 
 
@@ -71,7 +54,7 @@ def open_device(
     is_event: FrameTest | None = None,
     is_reset: FrameTest | None = None,
     on_connect: Hook | None = None,
-    on_close: Hook | None = None,
+    on_close: Hook | Sequence[Hook] | None = None,
     wait: bool = True,
     gap: float = 0.05,
     echo: bool = False,
@@ -107,15 +90,21 @@ def open_device(
             what is owed be forgotten, and has `on_connect` run again.
         on_connect: Called with the device, plain or async, after each connection or reset, and
             before any other request but urgent ones.
-        on_close: Called with the device, plain or async, however the block ends, if it ever
-            connected. Its requests are urgent, nothing can cancel it, and it has 30 s.
+        on_close: Makes the device safe, and must be harmless to repeat. It is called with the
+            device, plain or async, however the block ends and after SIGTERM or SIGHUP, if the
+            device ever connected. Its requests are urgent, and nothing can cancel it. It waits for
+            its turn for at most one watchdog or 2 s, and then has 30 s. After a `CommandError`
+            other than `RecoveryError` it is run again, three times in all. Give a list, and each
+            function is run and tried again whatever became of the others.
         wait: If False, enter the block at once, and retry the first connection like any other.
         gap: The longest silence inside a frame in normal running. It is also how long the device
             listens after connecting, before it writes.
         echo: Whether all that we write comes back, as from an RS-485 adapter or a modem.
         tag_of: Gives the address or id that a request and its reply both carry. An owed reply
             then holds up only its own tag. It needs `AwaitReply`.
-        concurrency: How many requests may be in flight. Above 1 needs `tag_of` or `Tagged()`.
+        concurrency: How many requests may be in flight. Above 1 needs `tag_of` or `Tagged()`. With
+            `tag_of` and 1, the wire is taken to be half duplex: a cancelled request keeps it until
+            its reply has ended, and `delay_before_next` counts from the last byte of any reply.
         max_pending: How many requests may wait in the queue.
         delay_before_next: Seconds after each request's end in which no other starts.
         recover_timeout: Seconds that a request waits for the device to be ready.
@@ -141,128 +130,29 @@ def open_device(
         echo=check_flag("echo", echo),
         recover_timeout=check_duration("recover_timeout", recover_timeout),
         has_on_connect=on_connect is not None,
-        is_half_duplex=tag_of is not None and concurrency == 1,
+        concurrency=concurrency,
     )
     address = str(connect) if isinstance(connect, (TCP, UDP, Serial)) else UNNAMED
     plan = Plan(watchdog, concurrency, max_pending, delay_before_next, name, address)
-    _check_types(connect, settings, on_connect, on_close)
-    _check_fit(connect, settings, resync, concurrency)
+    functions = _functions_in(on_close)
+    _check_types(connect, settings, on_connect)
+    _check_fit(connect, settings, resync)
     if record is not None and not isinstance(record, (str, os.PathLike)):
         raise TypeError(f'record must be a path, such as "bath.jsonl", not {record!r}')
-    assembly = _Assembly(connect, settings, plan, on_connect, on_close)
-    return assembly.open(check_flag("wait", wait), record)
+    waits = check_flag("wait", wait)
+    return Lifetime(connect, settings, plan, on_connect, functions, waits, record).open()
 
 
-class _Assembly:
-    """The connection is outermost, so that it outlasts the processor and `on_close`."""
-
-    _device: Device
-
-    def __init__(
-        self,
-        connect: Connect,
-        settings: Settings,
-        plan: Plan,
-        on_connect: Hook | None,
-        on_close: Hook | None,
-    ) -> None:
-        self._connect = connect
-        self._settings = settings
-        self._plan = plan
-        self._on_connect = on_connect
-        self._on_close = on_close
-
-    @protected_block
-    async def open(
-        self, waits: bool, record: str | os.PathLike[str] | None
-    ) -> AsyncIterator[Device]:
-        plan, self._handled_outside = self._plan, sys.exception()
-        name = plan.name or plan.default_name
-        self._driver = driver = Driver(self._settings, name)
-        dialler = Dialler(driver, self._connect)
-        self._connector = connector = Connector(driver, dialler, joins_writes=plan.concurrency > 1)
-        self._readiness = readiness = Readiness(driver, connector, self._call_on_connect)
-        async with (
-            Recorder(driver, record, plan.concurrency),
-            BareNursery(patient=True) as services,
-        ):
-            try:
-                async with plan.open(Gate(readiness.recover, inf), driver, self._last) as processor:
-                    driver.supervise(Supervision(processor, driver.label))
-                    self._device = Device(driver, connector, readiness, processor)
-                    if waits:
-                        await connector.connect()
-                    connector.start(services)
-                    if waits:
-                        await self._wait_until_set_up()
-                    async with BareNursery() as nursery:
-                        nursery.start_soon(readiness.keep_set_up, processor, name="device set-up")
-                        yield self._device
-                        nursery.cancel_scope.cancel()
-                    driver.supervision.begin_closing()
-            finally:
-                connector.close()
-
-    def _call_on_connect(self) -> object:
-        assert self._on_connect is not None
-        return self._on_connect(self._device)
-
-    async def _wait_until_set_up(self) -> None:
-        core, driver = self._driver.core, self._driver
-        while core.link.phase is LISTENING:
-            await driver.changed.wait()
-        try:
-            self._readiness.is_opening = True
-            if core.link.needs_on_connect or core.link.needs_probe:
-                await self._readiness.set_up(self._device.processor)
-        except RecoveryError as error:
-            cause = error.__cause__
-            if core.link.needs_on_connect:
-                reraise(error if cause is None or isinstance(cause, OutOfStep) else cause)
-            driver.logbook.log(logging.WARNING, "set-up", str(cause))
-        finally:
-            self._readiness.is_opening = False
-
-    async def _last(self) -> None:
-        """`on_close` gets a task of its own, since Ctrl-C goes to the main one when that waits."""
-        if self._on_close is None or self._connector.connection is None:
-            return
-        in_flight, errors = sys.exception(), list[Exception]()
-        if in_flight is self._handled_outside:  # The block is merely inside an `except`.
-            in_flight = None
-        try:
-            async with BareNursery() as nursery:
-                nursery.start_soon(self._run_on_close, self._on_close, errors, name="on_close")
-        except BaseException as interruption:
-            in_flight = interruption
-            raise
-        finally:
-            if errors and in_flight is not None:
-                self._driver.logbook.log(logging.ERROR, "on_close", "on_close failed", errors.pop())
-        if errors:
-            reraise(errors.pop())
-
-    @enable_ki_protection
-    async def _run_on_close(self, on_close: Hook, errors: list[Exception]) -> None:
-        async def work() -> None:
-            try:
-                await call_user(on_close, self._device)
-            except KeyboardInterrupt:  # It landed in the very code that must run.
-                await call_user(on_close, self._device)
-                raise
-
-        supervision = self._driver.supervision
-        patience = min(self._settings.watchdog, ON_CLOSE_TIME)
-        with trio.CancelScope(shield=True):
-            try:
-                await supervision.run_last(
-                    work, name="on_close", watchdog=ON_CLOSE_TIME, start_within=patience
-                )
-            except Exception as error:
-                errors.append(error)
+def _functions_in(on_close: Any) -> list[Hook]:
+    if on_close is None:
+        return []
+    functions = list(on_close) if isinstance(on_close, Sequence) else [on_close]
+    for function in functions:
+        check_callable("on_close", function)
+    return functions
 
 
-def _check_types(connect: object, settings: Settings, *hooks: object) -> None:
+def _check_types(connect: object, settings: Settings, on_connect: object) -> None:
     check_callable("connect", connect)
     framing = settings.framing
     if isinstance(framing, type) or not isinstance(framing, Framing):
@@ -270,17 +160,16 @@ def _check_types(connect: object, settings: Settings, *hooks: object) -> None:
     for role in ("is_event", "is_reset", "tag_of"):
         if getattr(settings, role) is not None:
             check_plain(role, getattr(settings, role))
-    for role, hook in zip(("on_connect", "on_close"), hooks, strict=True):
-        if hook is not None:
-            check_callable(role, hook)
+    if on_connect is not None:
+        check_callable("on_connect", on_connect)
 
 
-def _check_fit(connect: object, settings: Settings, resync: Resync, concurrency: float) -> None:
+def _check_fit(connect: object, settings: Settings, resync: Resync) -> None:
     if settings.gap == inf:
         raise ValueError("gap must be finite: the device listens for that long before it writes")
     if settings.tag_of is not None and not isinstance(resync, AwaitReply):
         raise ValueError("tag_of needs resync=AwaitReply(...), which knows what each tag owes")
-    if concurrency > 1 and settings.tag_of is None and not isinstance(resync, Tagged):
+    if settings.concurrency > 1 and settings.tag_of is None and not isinstance(resync, Tagged):
         raise ValueError(
             "concurrency above 1 needs tag_of= or resync=Tagged(), to tell the replies apart"
         )

@@ -30,7 +30,6 @@ from trio_commands.testing._peers import Cut
 from trio_commands.testing._replies import Chunk, refilled
 
 LONG_SILENCE = 0.25  # Adapters and networks put shorter ones inside a reply.
-MOST_JOINED = 8
 MOST_BYTES_SHOWN = 200
 
 
@@ -56,10 +55,9 @@ class Replay:
         self._takes: dict[bytes | None, list[_Take]] = {}  # Those of connections are under None.
         self._used = Counter[bytes | None]()
         self._load()
-        self._sizes = sorted({len(request) for request in self._recorded()}, reverse=True)
 
     def new_cutter(self) -> Cut:
-        return self._requests_in
+        return lambda write: [write]
 
     def greet(self) -> list[Chunk]:
         return self._next_take(None).reply if None in self._takes else []
@@ -102,18 +100,6 @@ class Replay:
 
     def _recorded(self) -> list[bytes]:
         return [takes[0].request for key, takes in self._takes.items() if key is not None]
-
-    def _requests_in(self, write: bytes) -> list[bytes]:
-        """Usually one. But an urgent request shares its write with another that is due with it."""
-        requests, rest = list[bytes](), write
-        while self._without_ids(rest) not in self._takes:
-            starts = (rest[:size] for size in self._sizes if 0 < size < len(rest))
-            first = next((each for each in starts if self._without_ids(each) in self._takes), None)
-            if first is None or self.has_datagrams or len(requests) == MOST_JOINED:
-                return [write]
-            requests.append(first)
-            rest = rest[len(first) :]
-        return [*requests, rest]
 
     def _next_take(self, key: bytes | None) -> _Take:
         self._used[key] += 1

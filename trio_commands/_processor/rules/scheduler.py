@@ -256,7 +256,7 @@ class Scheduler:
     def on_alarm(self) -> None:
         now = self.now()
         for job in self.deadlines.late_jobs(now):
-            self._stop_waiting(job)
+            self.stop_waiting(job)
         self.deadlines.name_stuck(self.top.running_jobs(), now)
         if self.gate.settled_at is not None and self.gate.is_settling(now):
             self.deadlines.ring_by(self.gate.settled_at)
@@ -264,7 +264,7 @@ class Scheduler:
             self.gate.end_settling()
             self.wake()
 
-    def _stop_waiting(self, job: Job) -> None:
+    def stop_waiting(self, job: Job) -> None:
         if not job.options.urgent:
             job.signal(WATCHDOG, job.timeout())
             return
@@ -386,7 +386,7 @@ class Scheduler:
     def may_still_start(self, job: Job) -> bool:
         """End a job whose time is up, or that is halted or refused, if that is not yet known."""
         if job.deadline != inf and self.now() >= job.deadline and not job.options.urgent:
-            self._stop_waiting(job)
+            self.stop_waiting(job)
         if job.sent is not None:
             job.signal(*job.sent)
         if self.current_halt is not None:
@@ -476,7 +476,7 @@ class Scheduler:
             logger.error("recovery failed, and no command was waiting for it", exc_info=cause)
         elif job.options.urgent:
             logger.error("recovery failed, so urgent %r starts without", job.name, exc_info=cause)
-            self._stop_waiting(job)
+            self.stop_waiting(job)
         else:
             turn_away(job, cause, f"recovery failed: {describe(cause)}")
 

@@ -137,6 +137,11 @@ class Command(Generic[T]):
         return self._job.has_started
 
     @property
+    def is_urgent(self) -> bool:
+        """Whether it was submitted as urgent, or is nested in an urgent command or `on_close`."""
+        return self._job.options.urgent
+
+    @property
     def deadline(self) -> float:
         """When it times out, on Trio's clock: by `start_within` at first, then by its watchdog."""
         return self._job.deadline

@@ -22,6 +22,7 @@ from trio_commands.devices._protocol.link import CLOSED, DOWN, LISTENING, OPEN
 from trio_commands.devices._protocol.vocabulary import HangUp
 
 LONGEST_CLOSING_WAIT = 30.0  # Stands in for a limit of `math.inf`.
+GOODBYE = HangUp("the connection was ended after on_close", at_once=True)
 
 
 class Connector:
@@ -29,20 +30,23 @@ class Connector:
 
     _nursery: trio.Nursery
 
-    def __init__(self, driver: Driver, dialler: Dialler, *, joins_writes: bool) -> None:
+    def __init__(self, driver: Driver, dialler: Dialler) -> None:
         self.connection: Connection | None = None  # The latest, which may have ended.
         self.is_closing = False
+        self.resets = 0  # TCP connections that broke while their last write was unconfirmed.
         self._driver = driver
         self._core = driver.core
         self._settings = driver.core.settings
         self._log = driver.logbook.log
         self._dialler = dialler
-        self._joins_writes = joins_writes
         self._hang_up: HangUp | None = None
         self._timer_scope = trio.CancelScope(shield=True)
         self._connecting_scope = trio.CancelScope(shield=True)
         self._is_serving = False
+        self._has_served = trio.Event()
         self._closing = trio.Event()
+        self._closing_wait_left = _finite(driver.core.settings.recover_timeout)
+        self._owed_wait = trio.CancelScope()
         driver.on_hang_up = self._note_hang_up
 
     async def connect(self) -> None:
@@ -55,6 +59,7 @@ class Connector:
         nursery.start_soon(shielded, self._timer_scope, keep_time, name="device timer")
         nursery.start_soon(shielded, self._connecting_scope, self._run, name="device connection")
         nursery.start_soon(self._close_when_told, name="device closer")
+        nursery.start_soon(self._watch_for_cancellation, name="device watcher")
 
     @contextmanager
     def in_demand(self, *, is_urgent: bool = False) -> Iterator[None]:
@@ -126,10 +131,8 @@ class Connector:
             self._adopt(transport)
 
     def _adopt(self, transport: Transport) -> None:
-        driver, self._is_serving = self._driver, True
-        self.connection = connection = Connection(
-            driver, transport, joins_writes=self._joins_writes
-        )
+        driver, self._is_serving, self._has_served = self._driver, True, trio.Event()
+        self.connection = connection = Connection(driver, transport)
         self._core.connected(driver.now(), connection.sent_so_far, may_be_dead=transport.is_tcp)
         driver.act()
 
@@ -137,17 +140,23 @@ class Connector:
         assert self.connection is not None
         self._hang_up = hang_up
         self.connection.stop()
+        if hang_up.cause is not None:
+            self._note_reset(self.connection)
         if hang_up.at_once:
             self._dialler.skip_backoff()
+
+    def _note_reset(self, connection: Connection) -> None:
+        self.resets += connection.transport.is_tcp and not self._core.outbox.is_confirmed
 
     async def _serve(self, connection: Connection) -> None:
         try:
             await connection.serve(self._outlast_exit)
-            if self._core.link.phase is CLOSED:
+            if self._core.link.phase is CLOSED or self._hang_up is GOODBYE:
                 await self._say_goodbye(connection)
         finally:
             await self._close(connection.transport)
             self._is_serving = False
+            self._has_served.set()
         self._dialler.note_ended(has_answered=self._core.link.has_answered)
         if (hang_up := self._hang_up) is not None and self._core.link.phase is not CLOSED:
             if hang_up.failed_a_request:
@@ -165,6 +174,42 @@ class Connector:
 
     # Closing
 
+    @contextmanager
+    def closing_wait(self) -> Iterator[None]:
+        """All the waits for the device while it closes share one `recover_timeout`."""
+        ends_at = trio.current_time() + self._closing_wait_left
+        try:
+            with trio.move_on_at(ends_at):
+                yield
+        finally:
+            self._closing_wait_left = max(0, ends_at - trio.current_time())
+
+    def wait_for_no_owed_reply(self) -> None:
+        """The block was cancelled, so the user wants to be gone."""
+        self._owed_wait.cancel()
+
+    async def confirm_last_write(self) -> None:
+        """On TCP, only the peer's orderly end shows that a write with no reply has arrived."""
+        await self._flush()
+        connection, outbox = self.connection, self._core.outbox
+        if connection is None or not connection.transport.is_tcp or outbox.is_confirmed:
+            return
+        await self._wait_for_owed_replies()
+        if connection.is_live and self._core.link.phase is OPEN:
+            self._dialler.dial_only_on_demand()
+            self._core.drop(trio.current_time(), GOODBYE)
+            self._driver.act()
+            await self._has_served.wait()
+
+    @enable_ki_protection
+    async def _watch_for_cancellation(self) -> None:
+        """`on_close` is shielded, and so cannot see for itself that the block was cancelled."""
+        try:
+            await self._closing.wait()
+        except trio.Cancelled:
+            self.wait_for_no_owed_reply()
+            raise
+
     @enable_ki_protection
     async def _close_when_told(self) -> None:
         try:
@@ -172,20 +217,18 @@ class Connector:
                 await self._closing.wait()
                 await self._flush()
             await self._wait_for_owed_replies()
+            if self._core.ledger.debts:
+                text = "closed while a reply was owed, which the next user of this wire may receive"
+                self._log(logging.WARNING, "owed", text)
         finally:
             self._shut()
-
-    @property
-    def _patience(self) -> float:
-        watchdog = self._settings.watchdog
-        return LONGEST_CLOSING_WAIT if watchdog == inf else watchdog
 
     async def _flush(self) -> None:
         """Half a request can be a valid other request, so a write that has begun must end."""
         await trio.lowlevel.checkpoint()  # The writer may have yet to set its deadline.
         if (connection := self.connection) is None:
             return
-        outbox, deadline = self._core.outbox, trio.current_time() + self._patience
+        outbox, deadline = self._core.outbox, trio.current_time() + _finite(self._settings.watchdog)
         if connection.write_deadline != inf:
             deadline = max(deadline, connection.write_deadline)
         with trio.move_on_at(deadline):
@@ -194,21 +237,26 @@ class Connector:
 
     async def _wait_for_owed_replies(self) -> None:
         """Or whoever opens the port next would take them for answers."""
-        core, timeout = self._core, self._settings.recover_timeout
-        with trio.move_on_after(LONGEST_CLOSING_WAIT if timeout == inf else timeout):
-            while core.ledger.debts and core.link.phase in (LISTENING, OPEN):
-                await self._driver.changed.wait()
-        if core.ledger.debts:
-            text = "closed while a reply was owed, which the next user of this wire may receive"
-            self._log(logging.WARNING, "owed", text)
+        core = self._core
+        if not self._owed_wait.cancel_called:
+            self._owed_wait = trio.CancelScope()
+            with self._owed_wait, self.closing_wait():
+                while core.ledger.debts and core.link.phase in (LISTENING, OPEN):
+                    await self._driver.changed.wait()
+        await trio.lowlevel.checkpoint_if_cancelled()
 
     async def _say_goodbye(self, connection: Connection) -> None:
-        with trio.move_on_after(self._patience):
+        with trio.move_on_after(_finite(self._settings.watchdog)):
             await trio.sleep_until(connection.drained_at)
             try:
                 await connection.transport.say_goodbye(is_confirmed=self._core.outbox.is_confirmed)
             except Exception as error:  # The peer has gone first.
+                self._note_reset(connection)
                 self._log(logging.INFO, "goodbye", f"closing met {describe(error)}")
+
+
+def _finite(seconds: float) -> float:
+    return LONGEST_CLOSING_WAIT if seconds == inf else seconds
 
 
 async def _raise(error: BaseException) -> None:

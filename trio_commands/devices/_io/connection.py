@@ -33,7 +33,7 @@ Work = Callable[[], Awaitable[None]]
 
 
 class Connection:
-    def __init__(self, driver: Driver, transport: Transport, *, joins_writes: bool) -> None:
+    def __init__(self, driver: Driver, transport: Transport) -> None:
         self.transport = transport
         self.is_live = True
         self.drained_at = -inf  # When the last byte will have left a serial port.
@@ -44,7 +44,7 @@ class Connection:
         self._reader = core.reader
         self._now = driver.now
         self._scope = trio.CancelScope()
-        self._joins_writes = joins_writes
+        self._joins_writes = core.settings.concurrency > 1
         self._lone_requests = 0  # In a row.
         self._hurry_at = inf  # When an urgent write stops waiting for a flood to be read.
         self._taken: list[int] = []  # How much of this write `send_nowait` took, once it has.

@@ -39,6 +39,7 @@ class Dialler:
         self._demand = 0  # How many requests wait.
         self._backoff = FIRST_BACKOFF
         self._skips_backoff = True
+        self._needs_demand = False
         self._tried_at = self._connected_at = -inf
         self._fastest = inf  # Seconds, of the attempts that have succeeded.
         self._cut_offs = 0  # In a row.
@@ -75,6 +76,9 @@ class Dialler:
     def skip_backoff(self) -> None:
         self._skips_backoff = True
 
+    def dial_only_on_demand(self) -> None:
+        self._needs_demand = True
+
     def note_ended(self, *, has_answered: bool) -> None:
         """Only a connection that was of some use makes the pause short again."""
         self._tried_at = trio.current_time()
@@ -85,7 +89,8 @@ class Dialler:
         while True:
             pause = min(self._backoff, BACKOFF_IN_DEMAND) if self._demand else self._backoff
             pause = 0 if self._skips_backoff else pause
-            due = inf if self._link.phase is CUT else self._tried_at + pause
+            is_pointless = self._link.phase is CUT or (self._needs_demand and not self._demand)
+            due = inf if is_pointless else self._tried_at + pause
             with trio.move_on_at(due) as self._pause:
                 await self._driver.state_changed.wait()
             if trio.current_time() >= due:

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from contextvars import ContextVar
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands import CommandCancelled, CommandProcessor, RecoveryError
+from trio_commands import CommandCancelled, CommandProcessor, Halted, RecoveryError
 from trio_commands._common.calling import call_user
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.signals import guard
 from trio_commands._processor.supervision import Handle, Recovery
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.dialling import MAX_BACKOFF
@@ -37,15 +38,17 @@ NO_RECOVERY = (
     "the device cannot become READY, since this urgent command keeps on_connect from running: "
     "give it a start_within that leaves time for that, or send again without waiting"
 )
+ENDING = "a signal is ending the program"
 IS_CLOSED = "the device is closed: use it inside its block"
 _inside_on_connect: ContextVar[object] = ContextVar("inside_on_connect", default=None)
+inside_on_close: ContextVar[bool] = ContextVar("inside_on_close", default=False)
 
 
 class Readiness:
     def __init__(
         self, driver: Driver, connector: Connector, on_connect: Callable[[], object]
     ) -> None:
-        self.is_opening = False  # Then `open_device` waits, to raise what `on_connect` does.
+        self._is_opening = False  # Then `open_device` waits, to raise what `on_connect` does.
         self._driver = driver
         self._core = driver.core
         self._settings = driver.core.settings
@@ -54,6 +57,10 @@ class Readiness:
         self._on_connect_scope: trio.CancelScope | None = None
         self._on_connect_began = 0.0
         self._trouble_since: float | None = None
+
+    @property
+    def is_in_on_connect(self) -> bool:
+        return self._on_connect_scope is not None
 
     # The processor's recovery
 
@@ -74,8 +81,8 @@ class Readiness:
 
     async def _make_ready(self, recovery: Recovery) -> None:
         core = self._core
-        while core.state is not READY:
-            if self._core.is_on_connect_due:
+        while not core.is_usable:
+            if core.is_on_connect_due:
                 await self._call_on_connect(recovery)
             else:
                 await self._work_on_trouble(None)
@@ -114,7 +121,7 @@ class Readiness:
                 return self._driver.act()
             raise OutOfStep(self._after_timeout(self._why_on_connect_is_slow()))
         except Exception as error:
-            is_lost = core.link.session != session and not self.is_opening
+            is_lost = core.link.session != session and not self._is_opening
             is_cut_off = is_lost or self._setbacks != setbacks
             if is_cut_off and isinstance(error, (trio.BrokenResourceError, CommandCancelled)):
                 return  # It is simply due again.
@@ -184,10 +191,9 @@ class Readiness:
 
     async def prepare(self, request: Request, command: Handle) -> Request:
         """Wait until it may be written, outside the watchdog. Returns it with what is now known."""
-        run = self._on_connect_scope
         request = request._replace(
             is_urgent=command.is_urgent,
-            is_from_on_connect=run is not None and _inside_on_connect.get() is run,
+            is_from_on_connect=self._is_caller_in_on_connect(),
             pause_after=command.delay_before_next,
         )
         if self._may_write(request, command):
@@ -202,9 +208,17 @@ class Readiness:
         return request
 
     def refuse_if_closed(self, command: Handle | None) -> None:
-        is_closed = self._core.link.phase is CLOSED or self._connector.is_closing
-        if is_closed or self._driver.supervision.is_shut_out(command):
+        if self._core.link.phase is CLOSED or self._connector.is_closing:
             raise trio.ClosedResourceError(IS_CLOSED)
+        if guard.signal is not None and inside_on_close.get():  # Perhaps that of another device.
+            return
+        if guard.signal is not None and not self._is_caller_in_on_connect():
+            raise Halted(f"{self._driver.label}nothing was sent: {ENDING}")
+        if self._driver.supervision.is_shut_out(command):
+            raise trio.ClosedResourceError(IS_CLOSED)
+
+    def _is_caller_in_on_connect(self) -> bool:
+        return self.is_in_on_connect and _inside_on_connect.get() is self._on_connect_scope
 
     def _may_write(self, request: Request, command: Handle) -> bool:
         core, supervision = self._core, self._driver.supervision
@@ -257,7 +271,21 @@ class Readiness:
 
     # With no request waiting
 
-    async def set_up(self, processor: CommandProcessor) -> None:
+    async def wait_until_usable(self, tags: list[Hashable]) -> None:
+        """For another run of `on_close`. It returns at once if no wait can help."""
+        lanes, command = self._core.ledger.lanes, Handle()
+        with suppress(OutOfStep):
+            while not self._core.is_usable or any(tag in lanes for tag in tags):
+                await self._work_on_trouble(command)
+
+    async def set_up_first(self, processor: CommandProcessor) -> None:
+        self._is_opening = True
+        try:
+            await self._set_up(processor)
+        finally:
+            self._is_opening = False
+
+    async def _set_up(self, processor: CommandProcessor) -> None:
         """Have recovery run now, through a command that does nothing but follow it."""
         processor.require_recovery()
         await processor.run(
@@ -275,6 +303,8 @@ class Readiness:
             while True:
                 while not self._needs_setting_up:
                     await driver.state_changed.wait()
+                if self._core.link.is_closing and not supervision.is_caller_urgent():
+                    return
                 if supervision.recovery is None:
                     await self._try_to_set_up(processor)
                 if self._needs_setting_up and supervision.is_caller_urgent():
@@ -285,7 +315,7 @@ class Readiness:
     async def _try_to_set_up(self, processor: CommandProcessor) -> None:
         try:
             with suppress(CommandCancelled):
-                await self.set_up(processor)
+                await self._set_up(processor)
         except RecoveryError as error:
             self._driver.logbook.log(
                 logging.WARNING, "set-up", "it is still not ready", error.__cause__
@@ -293,7 +323,8 @@ class Readiness:
             await trio.sleep(MAX_BACKOFF)
 
     async def _set_up_without_recovery(self) -> None:
-        if self._core.is_on_connect_due:
+        core = self._core
+        if core.is_on_connect_due or (core.link.needs_on_connect and core.is_usable):
             raise RecoveryError(NO_RECOVERY)
         await self._work_on_trouble(None)
 

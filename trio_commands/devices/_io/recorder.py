@@ -16,12 +16,11 @@ from trio_commands.devices._recording import Event, Header, Writer
 class Recorder:
     """Inside its block, what connections tell `driver.record` goes to the file, if there is one."""
 
-    def __init__(
-        self, driver: Driver, path: str | os.PathLike[str] | None, concurrency: float
-    ) -> None:
+    def __init__(self, driver: Driver, path: str | os.PathLike[str] | None) -> None:
         self._driver = driver
         self._path = path
-        self._header = Header(concurrency, isinstance(driver.core.settings.framing, Datagrams))
+        settings = driver.core.settings
+        self._header = Header(settings.concurrency, isinstance(settings.framing, Datagrams))
         self._began_at = driver.now()
 
     @enable_ki_protection

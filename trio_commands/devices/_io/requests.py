@@ -12,6 +12,7 @@ from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.callables import check_plain
 from trio_commands._common.errors import reraise
+from trio_commands._common.signals import guard
 from trio_commands._common.wakeup import Wakeup
 from trio_commands._processor.supervision import Handle, check_hashable
 from trio_commands.devices._io.connecting import Connector
@@ -157,7 +158,7 @@ class Requester:
         """The usual case: an ordinary command that has just got its turn, on a ready device."""
         core = self._core
         is_special = command.is_urgent or request.conversation or self._settings.is_half_duplex
-        is_open = core.state is READY and not self._driver.supervision.has_last
+        is_open = core.state is READY and not (self._driver.supervision.has_last or guard.signal)
         return is_open and not is_special and core.ledger.is_clear_for(request)
 
     def _give_up_before_writing(self, command: Handle | None) -> None:

@@ -173,6 +173,13 @@ class Core:
         link = self.link
         return link.phase is OPEN and link.awaits_on_connect and not self.ledger.is_out_of_step
 
+    @property
+    def is_usable(self) -> bool:
+        """READY; or, for `on_close`, in step but without the `on_connect` that may not start."""
+        link = self.link
+        is_in_step = link.phase is OPEN and not (self.ledger.is_out_of_step or link.needs_probe)
+        return self.state is DeviceState.READY or (link.is_closing and is_in_step)
+
     def on_connect_ran(self, session: int, now: float) -> None:
         if session == self.link.session:
             self.link.note_on_connect_ran()
@@ -311,7 +318,8 @@ class Core:
             return None
         is_talking = reader.cutter.start < reader.cutter.end
         talker = reader if is_talking and self._sorter.has_head(outbox.waiting[0]) else None
-        if not (batch := outbox.start_write(now, talker)):
+        not_before = now if self._wire is None else self._wire.next_frame_at
+        if not (batch := outbox.start_write(now, talker, not_before)):
             return None
         for entry in batch:
             self._begin(entry, now, has_read_all)

@@ -7,7 +7,7 @@ It goes once the frame has ended, or has been silent for `gap`:
     us          request ...|write          us         request ...|write
                                                       |-- gap --|
 
-The requests that are waiting by then go out in one write, if the framing can tell them apart.
+With `concurrency`, those that are waiting by then go out in one write, if the framing allows that.
 
 A half-duplex wire needs more care, since two that talk at once destroy both frames. A request whose
 caller has gone still draws its reply, so the wire stays in use until that has ended:
@@ -36,7 +36,7 @@ class Outbox:
         self.deadline = inf  # When a write that is held may go.
         self._gap = max(settings.gap, spacing)
         self._spacing = spacing
-        self._joins_writes = joins_writes
+        self._joins_writes = joins_writes and settings.concurrency > 1
         self._held_since: float | None = None
 
     @property
@@ -56,9 +56,10 @@ class Outbox:
         if not self.waiting:
             self._held_since, self.deadline = None, inf
 
-    def start_write(self, now: float, talker: Reader | None) -> list[Entry]:
+    def start_write(self, now: float, talker: Reader | None, not_before: float) -> list[Entry]:
         """What to write now, if anything. `talker` is given if it holds an unexplained frame."""
-        if (talker or self._spacing) and now < (free_at := self._free_at(now, talker)):
+        is_in_doubt = talker or self._spacing or now < not_before
+        if is_in_doubt and now < (free_at := self._free_at(now, talker, not_before)):
             self.deadline = free_at
             return []
         self._held_since, self.deadline = None, inf
@@ -76,13 +77,13 @@ class Outbox:
         if now >= self.deadline:
             self.deadline = inf
 
-    def _free_at(self, now: float, talker: Reader | None) -> float:
+    def _free_at(self, now: float, talker: Reader | None, not_before: float) -> float:
         last = self.last_write
         if self._spacing and last and now < (apart_at := (last.written_at or 0) + self._spacing):
             return apart_at
-        if talker is None:
-            return now
         since = self._held_since = now if self._held_since is None else self._held_since
+        if talker is None:
+            return min(not_before, since + self._gap)
         # Neither endless events nor endless noise may keep a stop waiting.
         is_pressed = talker.event_at >= since or any(e.request.is_urgent for e in self.waiting)
         return (min(since, talker.heard_at) if is_pressed else talker.heard_at) + self._gap
@@ -93,6 +94,7 @@ class SharedWire:
 
     def __init__(self, settings: Settings) -> None:
         self.free_at = -inf
+        self.next_frame_at = -inf  # Even an urgent write keeps this short distance.
         self._settings = settings
         self._busy_since = self._busy_until = -inf
 
@@ -108,13 +110,11 @@ class SharedWire:
         return self.free_at != earlier and max(self.free_at, earlier) > now
 
     def _quiet_at(self, last: Entry | None, reader: Reader) -> float:
-        pause = 0 if last is None else last.request.pause_after
-        quiet_at = -inf
-        if last is not None and last.written_at is not None:
-            quiet_at = last.written_at + pause
-        if last is not None and last.debt is not None:
-            quiet_at = max(quiet_at, last.deadline)
+        pause, gap = 0 if last is None else last.request.pause_after, self._settings.gap
+        last_byte_at = -inf if last is None or last.written_at is None else last.written_at
+        quiet_at = last.deadline if last is not None and last.debt is not None else -inf
         if reader.event_at < min(reader.heard_at, self._busy_since):  # Events may never stop.
-            silence = max(pause, self._settings.gap) if reader.is_arriving else pause
-            quiet_at = max(quiet_at, reader.heard_at + silence)
-        return quiet_at
+            last_byte_at = max(last_byte_at, reader.heard_at)
+            quiet_at = max(quiet_at, reader.heard_at + gap if reader.is_arriving else -inf)
+        self.next_frame_at = last_byte_at + min(pause, gap)
+        return max(quiet_at, last_byte_at + pause)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from trio_commands.devices._protocol.entries import Entry, FrameTest
@@ -26,7 +27,11 @@ class Settings:
     echo: bool = False
     recover_timeout: float = 5
     has_on_connect: bool = False
-    is_half_duplex: bool = False
+    concurrency: float = 1
+
+    @cached_property
+    def is_half_duplex(self) -> bool:
+        return self.tag_of is not None and self.concurrency == 1
 
 
 class DeviceState(enum.Enum):

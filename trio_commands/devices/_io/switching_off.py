@@ -1,0 +1,196 @@
+"""Running `on_close`: soon, again if it fails, and whatever else happens.
+
+wait for a turn   run each function   wait, and run those that failed   end the connection
+|-- up to 2 s --|                     twice more at most                a reset repeats a send
+                |------------------------------ 30 s in all ------------------------------|
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+
+import trio
+from trio.lowlevel import enable_ki_protection
+
+from trio_commands import CommandError, CommandTimeoutError, RecoveryError
+from trio_commands._common.callables import is_awaitable
+from trio_commands._common.errors import add_note, leaves, reraise
+from trio_commands._common.interruptions import interruptions_in
+from trio_commands._common.nurseries import BareNursery
+from trio_commands.devices._io.connecting import Connector
+from trio_commands.devices._io.driver import Driver
+from trio_commands.devices._io.readiness import Readiness, inside_on_close
+
+ON_CLOSE_TIME = 30.0
+LONGEST_WAIT_TO_START = 2.0
+WARN_AFTER = 2.0
+MOST_RUNS = 3
+MOST_CTRL_CS = 100  # Only a function that raises KeyboardInterrupt itself gets this far.
+UNSAFE = "on_close failed, so the device may not be safe"
+
+
+@dataclass
+class _Function:
+    """One function of `on_close`, and what became of its last run."""
+
+    call: Callable[[], object]
+    error: Exception | None = None
+    owing_tags: list[Hashable] = field(default_factory=list)
+    resets_before: int | None = None  # The count of TCP resets, if its writes are unconfirmed.
+
+    @property
+    def is_worth_retrying(self) -> bool:
+        """A `RecoveryError` has waited for the device already, and any other error is a bug."""
+        errors = [] if self.error is None else list(leaves(self.error))
+        return any(isinstance(e, CommandError) and not isinstance(e, RecoveryError) for e in errors)
+
+
+class SwitchOff:
+    """The end of the block and a signal both ask for `on_close`, and it runs once."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        connector: Connector,
+        readiness: Readiness,
+        functions: Sequence[Callable[[], object]],
+    ) -> None:
+        self._driver = driver
+        self._core = driver.core
+        self._log = driver.logbook.log
+        self._connector = connector
+        self._readiness = readiness
+        self._functions = [_Function(function) for function in functions]
+        self._has_ended: trio.Event | None = None
+        self._deadline = 0.0
+        self._interruption: BaseException | None = None
+        self._failure: Exception | None = None
+
+    @enable_ki_protection
+    async def run(self) -> None:
+        """Nothing can cancel this. Only Ctrl-C and the like come out, after the work is done."""
+        with trio.CancelScope(shield=True):
+            if self._has_ended is not None:
+                return await self._has_ended.wait()
+            self._has_ended = trio.Event()
+            try:
+                if self._functions and self._connector.connection is not None:
+                    await self._run_as_last_command()
+            finally:
+                self._has_ended.set()
+        if self._interruption is not None:
+            reraise(self._interruption)
+
+    def raise_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            add_note(failure, f"{self._driver.name}: {UNSAFE}")
+            reraise(failure)
+
+    def log_failure(self) -> None:
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            self._log(logging.ERROR, "on_close", UNSAFE, failure)
+
+    # Getting a turn
+
+    async def _run_as_last_command(self) -> None:
+        watchdog, errors = self._core.settings.watchdog, list[Exception]()
+        patience = min(watchdog, LONGEST_WAIT_TO_START)
+        async with BareNursery() as nursery:
+            nursery.start_soon(self._stop_waiting_after, patience, name="on_close patience")
+            try:
+                await self._driver.supervision.run_last(
+                    self._switch_off,
+                    name="on_close",
+                    watchdog=ON_CLOSE_TIME + 1,  # Each function is cut off before this.
+                    start_within=min(watchdog, ON_CLOSE_TIME),
+                    nested_start_within=patience,
+                )
+            except Exception as error:
+                errors.append(error)
+            nursery.cancel_scope.cancel()
+        errors += [function.error for function in self._functions if function.error is not None]
+        if errors:
+            self._failure = errors[0] if len(errors) == 1 else ExceptionGroup(UNSAFE, errors)
+
+    @enable_ki_protection
+    async def _stop_waiting_after(self, seconds: float) -> None:
+        """A login may be what lets `on_close` be obeyed, so a login keeps its whole watchdog."""
+        await trio.sleep(seconds)
+        if not self._readiness.is_in_on_connect:
+            self._driver.supervision.start_last_now()
+
+    # The runs
+
+    async def _switch_off(self) -> None:
+        self._core.link.begin_closing()
+        self._deadline = trio.current_time() + ON_CLOSE_TIME
+        inside_on_close.set(True)
+        async with BareNursery() as nursery:
+            nursery.start_soon(self._warn_if_slow, name="on_close warning")
+            await self._run_with_retries(self._functions)
+            if lost := await self._find_lost_sends():
+                await self._run_with_retries(lost)
+                if await self._find_lost_sends():
+                    text = "on_close drew a TCP reset twice, and so may not have arrived"
+                    self._log(logging.WARNING, "reset", text)
+            nursery.cancel_scope.cancel()
+
+    @enable_ki_protection
+    async def _warn_if_slow(self) -> None:
+        await trio.sleep(WARN_AFTER)
+        text = f"still switching off: on_close has {ON_CLOSE_TIME:g} s, and Ctrl-C cannot stop it"
+        self._log(logging.WARNING, "slow", text)
+
+    async def _run_with_retries(self, functions: list[_Function]) -> None:
+        for _ in range(MOST_RUNS):
+            for place, function in enumerate(functions):
+                if (share := (self._deadline - trio.current_time()) / (len(functions) - place)) > 0:
+                    await self._run_within(share, function)
+            functions = [function for function in functions if function.is_worth_retrying]
+            self._driver.supervision.skip_recovery_in_last()  # From now on, we do the waiting.
+
+    async def _run_within(self, seconds: float, function: _Function) -> None:
+        connector, ledger = self._connector, self._core.ledger
+        with trio.move_on_after(seconds) as scope:
+            if function.error is not None:
+                with connector.closing_wait():
+                    await self._readiness.wait_until_usable(function.owing_tags)
+            began_at, resets = trio.current_time(), connector.resets
+            try:
+                function.error = await self._call(function)
+            finally:
+                owed = (entry for entry in ledger.entries() if entry.made_at >= began_at)
+                function.owing_tags = [entry.request.tag for entry in owed]
+            is_sure = self._core.outbox.is_confirmed and resets == connector.resets
+            function.resets_before = None if is_sure or function.error else resets
+        if scope.cancelled_caught:
+            label = self._driver.label
+            function.error = CommandTimeoutError(f"{label}on_close used up its {seconds:.3g} s")
+
+    async def _call(self, function: _Function) -> Exception | None:
+        """Ctrl-C is kept out of the function, but can still land in a command that it runs."""
+        for _ in range(MOST_CTRL_CS):
+            try:
+                if is_awaitable(work := function.call()):
+                    await work  # type: ignore[misc]
+                return None
+            except BaseException as error:
+                if not (interruptions := interruptions_in(error)):
+                    if isinstance(error, Exception):
+                        return error
+                    raise
+                self._interruption = self._interruption or interruptions[0]
+                if isinstance(interruptions[0], SystemExit):
+                    break
+        return None
+
+    async def _find_lost_sends(self) -> list[_Function]:
+        """After a gateway has restarted, a write seems to succeed, and then draws a TCP reset."""
+        if unconfirmed := [f for f in self._functions if f.resets_before is not None]:
+            with trio.move_on_at(self._deadline):
+                await self._connector.confirm_last_write()
+        return [f for f in unconfirmed if f.resets_before != self._connector.resets]
