@@ -96,7 +96,9 @@ def reference(tmp_path_factory):
     return (site / "reference.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("package", ["", ".chains", ".devices", ".testing", ".tracing"])
+@pytest.mark.parametrize(
+    "package", ["", ".chains", ".devices", ".modbus", ".scpi", ".testing", ".tracing"]
+)
 def test_the_reference_has_every_public_name(reference, package):
     module = importlib.import_module(f"trio_commands{package}")
     assert [n for n in module.__all__ if f'id="{module.__name__}.{n}"' not in reference] == []

@@ -10,7 +10,7 @@ from opentelemetry.trace import TracerProvider
 
 PACKAGES = [
     importlib.import_module(f"trio_commands{name}")
-    for name in ("", ".chains", ".devices", ".testing", ".tracing")
+    for name in ("", ".chains", ".devices", ".modbus", ".scpi", ".testing", ".tracing")
 ]
 EXPORTED = {
     f"{package.__name__}.{name}": getattr(package, name)

@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,8 @@ MAY_IMPORT = {
     "_threads": {"_common", "_processor", "_threads"},
     "chains": {"_common", "", "chains"},
     "devices": {"_common", "_processor", "", "devices"},
+    "modbus": {"", "devices", "modbus"},
+    "scpi": {"", "devices", "scpi"},
     "testing": {"_common", "", "devices", "testing"},
     "tracing": {"_common", "", "chains", "tracing"},
 }
@@ -48,6 +51,13 @@ def test_imports_point_only_downwards(layer):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("trio_commands")
     }
     assert {f"{module}.".split(".")[1] for module in imported} <= MAY_IMPORT[layer]
+
+
+@pytest.mark.parametrize("protocol", ["modbus", "scpi"])
+def test_a_protocol_is_built_on_public_names_alone(protocol):
+    source = "".join(path.read_text() for path in (PACKAGE / protocol).glob("*.py"))
+    assert "from trio_commands.devices import" in source
+    assert re.findall(r"devices\._|(?:device|processor|command)\._\w+", source) == []
 
 
 def test_no_files_import_each_other_in_a_circle():

@@ -24,6 +24,7 @@ _LEVELS = {
     Fate.LATE: logging.INFO,
     Fate.UNCLAIMED: logging.INFO,
     Fate.STALE: logging.INFO,
+    Fate.BEFORE_MARKER: logging.INFO,
     Fate.UNCONFIRMED: logging.INFO,
     Fate.UNFINISHED: logging.INFO,
 }

@@ -297,6 +297,8 @@ class Ledger:
         if self.has_forgotten and self._missing is FORGET:
             return Fate.UNCLAIMED
         if (first := self.first_of(self._tag_of(frame))) is not None:
+            if first.request.is_probe:
+                return Fate.BEFORE_MARKER
             return Fate.STALE if start < first.mark else Fate.REJECTED
         if self.lanes:
             return Fate.WRONG_TAG

@@ -71,6 +71,7 @@ class Fate(enum.Enum):
     LATE = "its request was cut short"
     UNCONFIRMED = "it may answer an earlier request"
     STALE = "it began before the request was written"
+    BEFORE_MARKER = "it came before the reply to the marker"
     STRAY = "it answers no request and is no event"
     REJECTED = "accept turned it away"
     UNCLAIMED = "no waiting request would accept it, so it may be a late reply"

@@ -1,0 +1,175 @@
+"""`open_modbus`: the settings of a device that speaks Modbus."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import cache
+from typing import Any, Literal, Unpack
+
+from trio_commands import CommandOptions
+from trio_commands.devices import (
+    TCP,
+    AwaitReply,
+    Connect,
+    Device,
+    DeviceOptions,
+    Serial,
+    Tagged,
+    open_device,
+)
+from trio_commands.modbus._envelopes import Ascii, Rtu, Tcp
+from trio_commands.modbus._lines import Line, SerialLine, TcpLine
+from trio_commands.modbus._unit import Unit
+
+LEAST_LOST_AFTER = 3.0
+USUAL_GAP = 0.05
+BYTES_OF_PAUSE, SHORTEST_PAUSE = 3.5, 0.00175  # Between frames, as the serial-line standard says.
+
+
+class Bus:
+    """The units behind one connection. Get one from `open_modbus`.
+
+    Attributes:
+        device: The `Device` underneath, for its `state` and its `processor`.
+    """
+
+    def __init__(self, device: Device, line: Line, watchdog: float, read_retries: int) -> None:
+        self.device = device
+        self._shared = line, watchdog, read_retries
+
+    def unit(
+        self,
+        address: int,
+        *,
+        word_order: Literal["big", "little"] = "big",
+        **options: Unpack[CommandOptions],
+    ) -> Unit:
+        """One of the units. This sends nothing.
+
+        Args:
+            address: From 0 to 255. In RTU and ASCII, 0 is a broadcast: it takes only writes, gets
+                no reply, and is followed by a pause of 0.1 s.
+            word_order: `"little"` reverses the registers within each number of a struct.
+            options: The defaults of its calls. See `CommandOptions`.
+
+        Raises:
+            ValueError: `address` or `word_order` is out of range.
+        """
+        if not (isinstance(address, int) and 0 <= address <= 255):
+            raise ValueError(f"a unit's address must be from 0 to 255, not {address!r}")
+        if word_order not in ("big", "little"):
+            raise ValueError(f'word_order must be "big" or "little", not {word_order!r}')
+        if unknown := options.keys() - CommandOptions.__optional_keys__:
+            raise TypeError(f"unknown option {min(unknown)!r}: see CommandOptions")
+        return Unit(self.device, *self._shared, address, word_order, options)
+
+
+Hook = Callable[[Bus], object]
+
+
+def open_modbus(
+    connect: Connect,
+    *,
+    mode: Literal["tcp", "rtu", "ascii"] | None = None,
+    watchdog: float = 1,
+    lost_after: float | None = None,
+    read_retries: int = 0,
+    on_connect: Hook | None = None,
+    on_close: Hook | Sequence[Hook] | None = None,
+    **options: Unpack[DeviceOptions],
+) -> AbstractAsyncContextManager[Bus]:
+    """`async with` this for a `Bus`, which stays connected until the block ends.
+
+    ::
+
+        async def stop(bus):
+            await bus.unit(4).write_coil(0, False)
+
+        async with open_modbus(Serial("/dev/ttyUSB0", baudrate=9600), on_close=stop) as bus:
+            volts, amps = await bus.unit(1).read_struct(0, "ff", input=True)
+
+    In RTU and ASCII, an urgent call waits up to one watchdog for the wire, unless it gives
+    `start_within`. Unless `echo` is given, the first write may be followed by a read of register 0,
+    which shows whether the adapter echoes.
+
+    Args:
+        connect: As for `open_device`.
+        mode: By default `"tcp"` for `TCP` and `"rtu"` for `Serial`. Any mode works over any
+            `connect`, such as `"rtu"` through a plain TCP-to-serial gateway.
+        watchdog: Seconds that a unit may take to answer. On a serial port, the time that the
+            request and its reply spend on the wire is added.
+        lost_after: In RTU and ASCII, your promise that no reply begins later than this. A later
+            one can answer the next read of the same size. By default three watchdogs, or 3 s if
+            that is more.
+        read_retries: How often a read that passed its watchdog is tried again, unless it is urgent.
+            No write is ever sent twice.
+        on_connect: As for `open_device`, but it is given the bus.
+        on_close: As for `open_device`, but it is given the bus. List one function for each unit.
+        options: See `DeviceOptions`. `concurrency` is 1 unless given, since many PLCs take no
+            more, and above 1 it needs `"tcp"`.
+
+    Raises:
+        ValueError: `mode` is needed or unknown, or the arguments do not fit together.
+        Exception: As for `open_device`.
+    """
+    if not (isinstance(read_retries, int) and read_retries >= 0):
+        raise ValueError(f"read_retries must be a whole number from 0, not {read_retries!r}")
+    mode = mode or _usual_mode(connect)
+    if mode == "tcp":
+        line, settings = _tcp_line()
+    elif mode in ("rtu", "ascii"):
+        line, settings = _serial_line(connect, mode, watchdog, lost_after, options)
+    else:
+        raise ValueError(f'mode must be "tcp", "rtu" or "ascii", not {mode!r}')
+    bus_of = cache(lambda device: Bus(device, line, watchdog, read_retries))
+    settings |= {
+        "on_connect": _given_bus(on_connect, bus_of),
+        "on_close": _given_bus(on_close, bus_of),
+    }
+    return _open(open_device(connect, watchdog=watchdog, **settings, **options), bus_of)
+
+
+@asynccontextmanager
+async def _open(
+    opening: AbstractAsyncContextManager[Device], bus_of: Callable[[Device], Bus]
+) -> AsyncIterator[Bus]:
+    async with opening as device:
+        yield bus_of(device)
+
+
+def _usual_mode(connect: Connect) -> Literal["tcp", "rtu"]:
+    if not isinstance(connect, (TCP, Serial)):
+        raise ValueError('give mode="tcp", "rtu" or "ascii": only TCP and Serial imply one')
+    return "tcp" if isinstance(connect, TCP) else "rtu"
+
+
+def _tcp_line() -> tuple[Line, dict[str, Any]]:
+    envelope = Tcp()
+    return TcpLine(envelope), {"framing": envelope.framing, "resync": Tagged()}
+
+
+def _serial_line(
+    connect: Connect, mode: str, watchdog: float, lost_after: float | None, options: DeviceOptions
+) -> tuple[Line, dict[str, Any]]:
+    if options.get("concurrency", 1) != 1:
+        raise ValueError(f'concurrency above 1 needs mode="tcp": in {mode!r}, units share one wire')
+    envelope = Rtu() if mode == "rtu" else Ascii()
+    port = connect if isinstance(connect, Serial) else None
+    least_pause = max(BYTES_OF_PAUSE * port.seconds_per_byte, SHORTEST_PAUSE) if port else 0
+    pause = max(least_pause, options.get("delay_before_next", 0))
+    options.setdefault("gap", max(USUAL_GAP, 2 * least_pause))
+    if lost_after is None:
+        lost_after = max(3 * watchdog, LEAST_LOST_AFTER)
+    return SerialLine(envelope, port, watchdog, pause, may_echo="echo" not in options), {
+        "framing": envelope.framing,
+        "resync": AwaitReply(lost_after=lost_after),
+        "tag_of": envelope.unit_of,
+    }
+
+
+def _given_bus(hook: Any, bus_of: Callable[[Device], Bus]) -> Any:
+    """What is no function goes on as it is, for `open_device` to refuse."""
+    if isinstance(hook, (list, tuple)):
+        return [_given_bus(each, bus_of) for each in hook]
+    return (lambda device: hook(bus_of(device))) if callable(hook) else hook

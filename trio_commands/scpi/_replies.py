@@ -1,0 +1,162 @@
+r"""Cutting an instrument's bytes into replies. No I/O here.
+
+A reply ends at the first terminator that is outside a block. A block may hold any bytes, so it
+announces its length: `#`, a digit that counts the digits of the length, and then those digits.
+
+    1;:CURV #15ab\ncd\n            two answers, of which the second has a header and a block
+            ^^^     ^ the end of the block
+            1 digit, 5 bytes
+
+A block can begin only where a value can: at the start of an answer, after a header of one word, or
+after a comma. Where the bytes cannot be understood, the reply gets a `problem`, and ends at the
+next terminator. More of it may follow, so whoever receives it must get back in step.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from trio_commands.devices import FramingError
+
+LONGEST_REPLY = 256 * 2**20
+LONGEST_HEADER = 256
+PADDING = b"\r\0"
+_BEFORE_A_VALUE = re.compile(rb"(?:(?:^[\r\n\0]*|;) *(?:[^\s;,\"#]+ +)?|, *)\Z")
+_BLOCK_HEADER = re.compile(rb"#([1-9])(\d{0,9})")
+_AFTER_A_BLOCK = re.compile(rb"[\r\0 ]*(?:[;,]|\Z)")
+
+
+class Reply(bytes):
+    """A reply without its terminator, and what was found in it."""
+
+    answers = 1
+    blocks: Sequence[slice] = ()
+    problem: str | None = None
+
+
+class Replies:
+    """The `Framing` of an instrument."""
+
+    max_frame = LONGEST_REPLY
+
+    def __init__(self, terminator: bytes, *, block_terminator: bool) -> None:
+        self._settings = terminator, block_terminator
+        self._latest = self.decoder()
+
+    @property
+    def is_waiting_after_a_block(self) -> bool:
+        return self._latest.is_waiting_after_a_block
+
+    def encode(self, payload: bytes) -> bytes:
+        return payload + self._settings[0]
+
+    def decoder(self) -> ReplyDecoder:
+        self._latest = ReplyDecoder(*self._settings)
+        return self._latest
+
+
+class ReplyDecoder:
+    """No byte is looked at twice, and none inside a block is looked at."""
+
+    def __init__(self, terminator: bytes, block_terminator: bool) -> None:
+        self._terminator = terminator
+        self._block_terminator = block_terminator
+        self._find_special = re.compile(b'["#%s]' % re.escape(terminator[-1:])).search
+        self._buffer = bytearray()
+        self._begin_reply()
+
+    def _begin_reply(self) -> None:
+        self._at = self._text_start = 0  # How far we have looked, and where the last block ended.
+        self._answers, self._blocks = 1, list[slice]()
+        self._is_in_string = False
+        self._problem: str | None = None
+
+    @property
+    def pending(self) -> bytes:
+        return bytes(self._buffer)
+
+    @property
+    def is_waiting_after_a_block(self) -> bool:
+        return bool(self._blocks) and self._text_start == len(self._buffer)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        self._buffer += data
+        while self._buffer and (end := self._find_end()) is not None:
+            if reply := self._take(end):
+                yield reply
+        self._refuse_if_too_long(len(self._buffer))
+
+    def _find_end(self) -> int | None:
+        """Where the reply ends. `_at` is then just past its terminator."""
+        buffer = self._buffer
+        while self._at <= len(buffer):
+            if self._blocks and not self._block_terminator:
+                return self._at
+            found = self._find_special(buffer, self._at)
+            at = len(buffer) if found is None else found.start()
+            if not self._is_in_string:
+                self._answers += buffer.count(b";", self._at, at)
+            self._at = at
+            if found is None or (found[0] == b"#" and not self._pass_hash()):
+                return None
+            if found[0] == b"#":
+                continue
+            self._at += 1
+            self._is_in_string ^= found[0] == b'"'
+            if buffer.endswith(self._terminator, self._text_start, self._at):
+                return self._at - len(self._terminator)
+        return None
+
+    def _pass_hash(self) -> bool:
+        """Move past a `#`, and past any block that it begins. False if it is too early to tell."""
+        at, start = self._at, bytes(self._buffer[self._at : self._at + 11])
+        if self._is_in_string or self._problem or not self._is_at_value():
+            self._at += 1
+            return True
+        header = _BLOCK_HEADER.match(start)
+        if header and len(header[2]) >= (digits := int(header[1])):
+            self._add_block(at + 2 + digits, int(header[2][:digits]))
+            return True
+        if start == (header[0] if header else b"#"):
+            return False
+        if start[1:2].upper() not in b"HQB":  # Those begin numbers in other bases.
+            self._problem = f"{start[:2]!r} begins no block of definite length"
+        self._at += 1
+        return True
+
+    def _is_at_value(self) -> bool:
+        since = max(self._text_start, self._at - LONGEST_HEADER)
+        before = (b'"' if since else b"") + self._buffer[since : self._at]
+        return _BEFORE_A_VALUE.search(before) is not None
+
+    def _add_block(self, start: int, size: int) -> None:
+        self._refuse_if_too_long(start + size)
+        self._blocks.append(slice(start, start + size))
+        self._at = self._text_start = start + size
+
+    def _take(self, end: int) -> Reply:
+        buffer, start, blocks = self._buffer, 0, self._blocks
+        self._refuse_if_too_long(end)
+        while start < end and buffer[start] in PADDING:
+            start += 1
+        while end > max(start, self._text_start) and buffer[end - 1] in PADDING:
+            end -= 1
+        reply = Reply(memoryview(buffer)[start:end])
+        reply.answers, reply.problem = self._answers, self._problem
+        reply.blocks = [slice(block.start - start, block.stop - start) for block in blocks]
+        if not all(_AFTER_A_BLOCK.match(reply, block.stop) for block in reply.blocks):
+            reply.problem = "a block is longer than it says"
+        if not self._block_terminator and reply.startswith((b",", b";")):
+            reply.problem = "this is the rest of a reply that went on after its block"
+        del buffer[: self._at]
+        self._begin_reply()
+        return reply
+
+    def _refuse_if_too_long(self, size: int) -> None:
+        if size > LONGEST_REPLY:
+            self._buffer.clear()
+            raise FramingError(
+                f"a reply of {size:,} bytes is over the limit of {LONGEST_REPLY >> 20} MiB: "
+                "fetch the data in parts"
+            )
