@@ -13,15 +13,15 @@ import outcome
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands._common.blocks import protected_block
 from trio_commands._common.callables import check_callable, name_of
 from trio_commands._common.calling import call_user
 from trio_commands._common.errors import reraise
-from trio_commands._common.interruptions import raise_if_interrupted
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_duration, check_name
 from trio_commands._common.trio_thread import current_trio_thread
-from trio_commands._common.wakeup import Broadcast, Wakeup
+from trio_commands._common.workarounds.blocks import protected_block
+from trio_commands._common.workarounds.interruptions import raise_if_interrupted
+from trio_commands._common.workarounds.wakeup import Broadcast, Wakeup
 from trio_commands._processor.rules.gate import running_recovery
 from trio_commands._processor.running.command import current_command
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar, overload
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands._common.blocks import protected_block
 from trio_commands._common.errors import is_cancellation, leaves, reraise
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.workarounds.blocks import protected_block
 
 A = TypeVar("A")
 B = TypeVar("B")

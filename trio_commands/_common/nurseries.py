@@ -8,7 +8,10 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.errors import has_cancellation, is_cancellation, leaves, reraise
-from trio_commands._common.interruptions import PATIENCE_AT_EXIT, may_have_stranded_a_task
+from trio_commands._common.workarounds.interruptions import (
+    PATIENCE_AT_EXIT,
+    may_have_stranded_a_task,
+)
 
 
 class BareNursery:

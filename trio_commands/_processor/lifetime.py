@@ -12,14 +12,14 @@ from typing import TypedDict, Unpack
 import trio
 from trio.lowlevel import Task, current_task
 
-from trio_commands._common.blocks import protected_block
 from trio_commands._common.callables import check_callable
 from trio_commands._common.errors import reraise
 from trio_commands._common.events import opening_hooks
-from trio_commands._common.interruptions import PATIENCE_AT_EXIT, exits_in
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_duration, check_limit, check_name
 from trio_commands._common.trio_thread import current_trio_thread
+from trio_commands._common.workarounds.blocks import protected_block
+from trio_commands._common.workarounds.interruptions import PATIENCE_AT_EXIT, exits_in
 from trio_commands._processor.processor import CommandProcessor
 from trio_commands._processor.rules.gate import Gate
 from trio_commands._processor.rules.job import Failure

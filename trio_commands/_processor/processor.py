@@ -20,7 +20,7 @@ from trio.lowlevel import (
 
 from trio_commands._common.callables import check_plain
 from trio_commands._common.events import Observer, new_id
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.rules.job import SUBMITTED, WAITING_FOR_ROOM, Job
 from trio_commands._processor.rules.levels import Level, Turn
 from trio_commands._processor.rules.options import NO_OPTIONS, BlockOptions, CommandOptions

@@ -16,7 +16,7 @@ from trio.lowlevel import current_task, enable_ki_protection
 
 from trio_commands._common.errors import CommandTimeoutError
 from trio_commands._common.events import Event
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.lifetime import Plan
 from trio_commands._processor.processor import CommandProcessor
 from trio_commands._processor.rules.gate import Gate, Recovery

@@ -22,9 +22,9 @@ import trio
 
 from trio_commands._common.calling import call_user
 from trio_commands._common.events import opening_hooks
-from trio_commands._common.interruptions import PATIENCE_AT_EXIT
 from trio_commands._common.trio_thread import current_trio_thread
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.interruptions import PATIENCE_AT_EXIT
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.lifetime import drain
 from trio_commands._processor.processor import CommandProcessor
 from trio_commands._processor.running.futures import employer_in

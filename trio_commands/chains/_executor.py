@@ -9,10 +9,10 @@ from typing import Any, Self
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands._common.blocks import protected_block
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_name
 from trio_commands._common.trio_thread import current_trio_thread
+from trio_commands._common.workarounds.blocks import protected_block
 from trio_commands.chains._context import Context
 from trio_commands.chains._cursor import calling_cursor
 from trio_commands.chains._run import ChainRun, run_executor

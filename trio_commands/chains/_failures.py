@@ -9,7 +9,7 @@ from types import TracebackType
 
 from trio_commands._common.base_error import CommandError
 from trio_commands._common.errors import leaves
-from trio_commands._common.interruptions import raise_if_interrupted
+from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 
 logger = logging.getLogger("trio_commands.chains")
 ErrorTypes = tuple[type[Exception], ...]

@@ -13,8 +13,8 @@ from trio.lowlevel import disable_ki_protection
 from trio_commands._common.callables import is_awaitable
 from trio_commands._common.calling import call_user
 from trio_commands._common.events import chain_observers
-from trio_commands._common.interruptions import raise_if_interrupted
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands.chains._context import NO_RESULT, Context
 from trio_commands.chains._cursor import (
     STEPS_BETWEEN_CHECKS,

@@ -21,7 +21,7 @@ from trio_commands._common.calling import call_user
 from trio_commands._common.errors import reraise
 from trio_commands._common.quantities import check_flag
 from trio_commands._common.trio_thread import TrioThread, current_trio_thread, lent_to
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands.chains._context import Context, current_scope
 from trio_commands.chains._failures import log_dropped
 from trio_commands.chains._manual import Manual

@@ -9,7 +9,7 @@ from typing import Protocol
 import trio
 
 from trio_commands._common.trio_thread import TrioThread
-from trio_commands._common.wakeup import Broadcast
+from trio_commands._common.workarounds.wakeup import Broadcast
 from trio_commands.chains._context import NO_RESULT
 
 

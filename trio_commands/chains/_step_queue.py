@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Iterator
 import trio
 
 from trio_commands._common.trio_thread import TrioThread
-from trio_commands._common.wakeup import Broadcast, Wakeup
+from trio_commands._common.workarounds.wakeup import Broadcast, Wakeup
 from trio_commands.chains._cursor import Cursor
 from trio_commands.chains._structure import Entry, Step, make_entry
 

@@ -11,8 +11,8 @@ from trio.lowlevel import enable_ki_protection
 from trio_commands._common.callables import name_of
 from trio_commands._common.calling import call_user
 from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, describe, leaves
-from trio_commands._common.interruptions import raise_if_interrupted
 from trio_commands._common.quantities import check_count, check_duration
+from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands.chains._context import Context, current_scope
 from trio_commands.chains._cursor import Cursor, calling_cursor, enclosing_cursor
 from trio_commands.chains._failures import (

@@ -14,7 +14,7 @@ from trio_commands import CommandOptions, CommandProcessor, CommandTimeoutError,
 from trio_commands._common.callables import check_plain
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.trio_thread import current_trio_thread
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.supervision import GROUP
 from trio_commands.devices._exchange import Exchange, ExchangeBlock
 from trio_commands.devices._io.connecting import Connector

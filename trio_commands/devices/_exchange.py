@@ -15,7 +15,7 @@ from trio.lowlevel import enable_ki_protection
 from trio_commands import Command
 from trio_commands._common.callables import check_plain
 from trio_commands._common.errors import reraise
-from trio_commands._common.wakeup import Broadcast
+from trio_commands._common.workarounds.wakeup import Broadcast
 from trio_commands._processor.supervision import Handle
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.errors import ConnectionLost

@@ -20,11 +20,11 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands import CommandProcessor, RecoveryError
-from trio_commands._common.blocks import protected_block
 from trio_commands._common.errors import reraise
 from trio_commands._common.events import opened_devices
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.signals import Ward, guard
+from trio_commands._common.workarounds.blocks import protected_block
 from trio_commands._processor.supervision import Gate, Plan, Supervision
 from trio_commands.devices._device import Device
 from trio_commands.devices._io.connecting import Connector

@@ -23,7 +23,7 @@ import trio
 from trio_commands._common.callables import is_awaitable
 from trio_commands._common.calling import call_user
 from trio_commands._common.errors import is_cancellation
-from trio_commands._common.wakeup import Broadcast
+from trio_commands._common.workarounds.wakeup import Broadcast
 from trio_commands.testing._faults import Deaf, Delay, Fault
 from trio_commands.testing._guest import report_crash
 from trio_commands.testing._peers import Peer

@@ -17,7 +17,7 @@ from trio.testing import wait_all_tasks_blocked
 from trio_commands._common.callables import name_of
 from trio_commands._common.calling import call_user
 from trio_commands._common.errors import add_note, has_cancellation, leaves, reraise
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands.testing._guest import DEADLOCK_AFTER, MAX_STEPS, GuestRun, Limits
 
 T = TypeVar("T")

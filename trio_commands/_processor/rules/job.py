@@ -21,7 +21,7 @@ from trio import CancelScope, move_on_after
 from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, reraise
 from trio_commands._common.events import Event, EventKind, new_id
 from trio_commands._common.trio_thread import TrioThread
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.rules.options import Options
 from trio_commands._processor.rules.state import (
     ABORTED,

@@ -37,9 +37,9 @@ from trio.lowlevel import Task
 
 from trio_commands._common.errors import Halted, RecoveryError, describe
 from trio_commands._common.events import Event, EventKind, new_id
-from trio_commands._common.interruptions import interruptions_in
 from trio_commands._common.trio_thread import TrioThread
-from trio_commands._common.wakeup import Broadcast
+from trio_commands._common.workarounds.interruptions import interruptions_in
+from trio_commands._common.workarounds.wakeup import Broadcast
 from trio_commands._processor.rules.deadlines import Deadlines
 from trio_commands._processor.rules.gate import Gate, Recovery
 from trio_commands._processor.rules.job import (

@@ -15,7 +15,7 @@ from trio_commands._common.errors import CommandAborted
 from trio_commands._common.events import EventKind, Progress
 from trio_commands._common.quantities import check_duration
 from trio_commands._common.trio_thread import current_trio_thread
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.rules.job import (
     NEW,
     ON_REQUEST,

@@ -12,8 +12,8 @@ from trio_commands._common.callables import name_of
 from trio_commands._common.calling import call_user
 from trio_commands._common.errors import CommandCancelled
 from trio_commands._common.events import enclosing_id
-from trio_commands._common.interruptions import interruptions_in, raise_if_interrupted
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.interruptions import interruptions_in, raise_if_interrupted
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.rules.job import Cancellation, Failure, Job, logger, running_job
 from trio_commands._processor.rules.levels import Turn
 from trio_commands._processor.rules.scheduler import RECOVER, START, WAIT, Scheduler

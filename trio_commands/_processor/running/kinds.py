@@ -10,7 +10,7 @@ from trio.lowlevel import disable_ki_protection
 from trio_commands._common.callables import check_callable, is_awaitable, name_of
 from trio_commands._common.calling import call_user
 from trio_commands._common.errors import is_cancellation
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.rules.state import CANCELLED, FINISHED, RUNNING, WATCHDOG, State
 from trio_commands._processor.running.command import Command
 

@@ -6,7 +6,7 @@ import trio
 
 from trio_commands._common.calling import call_user
 from trio_commands._common.events import Event, EventKind, enclosing_id
-from trio_commands._common.interruptions import raise_if_interrupted
+from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands._processor.rules.gate import Gate, Recovery, running_recovery
 from trio_commands._processor.rules.levels import Level
 from trio_commands._processor.rules.scheduler import RECOVER, Scheduler

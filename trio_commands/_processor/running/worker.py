@@ -11,7 +11,7 @@ import trio
 from trio.lowlevel import Abort, Task, current_task, enable_ki_protection, wait_task_rescheduled
 
 from trio_commands._common.errors import reraise
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._common.yielding import Pace, let_others_catch_up
 from trio_commands._processor.rules.job import Job, logger
 from trio_commands._processor.rules.scheduler import RECOVER, START, WAIT, Scheduler

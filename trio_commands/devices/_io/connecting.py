@@ -12,7 +12,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.errors import describe
-from trio_commands._common.interruptions import raise_if_interrupted
+from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands._common.yielding import let_others_catch_up
 from trio_commands.devices._io.connection import Connection, Work
 from trio_commands.devices._io.dialling import Dialler

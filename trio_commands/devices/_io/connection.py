@@ -15,8 +15,8 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.errors import describe
-from trio_commands._common.interruptions import raise_if_interrupted
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands._processor.supervision import Handle
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.transports import Transport

@@ -18,7 +18,7 @@ from math import inf
 import trio
 
 from trio_commands._common.errors import describe
-from trio_commands._common.interruptions import raise_if_interrupted
+from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.transports import Connect, Transport, open_transport
 from trio_commands.devices._protocol.link import CUT

@@ -11,7 +11,7 @@ from typing import Any
 import trio
 
 from trio_commands._common.alarm import Alarm
-from trio_commands._common.wakeup import Broadcast, Wakeup
+from trio_commands._common.workarounds.wakeup import Broadcast, Wakeup
 from trio_commands._processor.supervision import Handle, Supervision
 from trio_commands.devices._io.events import Events
 from trio_commands.devices._io.logbook import Logbook

@@ -13,7 +13,7 @@ from trio.lowlevel import enable_ki_protection
 from trio_commands._common.callables import check_plain
 from trio_commands._common.errors import reraise
 from trio_commands._common.signals import guard
-from trio_commands._common.wakeup import Wakeup
+from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.supervision import Handle, check_hashable
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.driver import Driver

@@ -17,8 +17,8 @@ from trio.lowlevel import enable_ki_protection
 from trio_commands import CommandError, CommandTimeoutError, RecoveryError
 from trio_commands._common.callables import is_awaitable
 from trio_commands._common.errors import add_note, leaves, reraise
-from trio_commands._common.interruptions import interruptions_in
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.workarounds.interruptions import interruptions_in
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.readiness import Readiness, inside_on_close

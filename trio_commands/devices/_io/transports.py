@@ -5,22 +5,21 @@ from __future__ import annotations
 import os
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from types import coroutine
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 from trio.lowlevel import cancel_shielded_checkpoint
 
 from trio_commands._common.callables import is_awaitable
+from trio_commands._common.workarounds.awaiting import Watch
 from trio_commands.devices._io.addresses import DatagramChannel
 from trio_commands.devices._io.serial import opening_device
 from trio_commands.devices._io.serial_streams import DescriptorStream, SerialStream
 from trio_commands.devices._protocol.vocabulary import Sent
 
-T = TypeVar("T")
 Connect = Callable[[], Awaitable[Any]]
 CHUNK = 65536
 ATOMIC_WRITE = 4096  # A longer write can be taken in part without having to wait.
@@ -128,34 +127,6 @@ class _File(_Descriptor):
         await super().close()
 
 
-class _Watch:
-    """Follows an `await` step by step, which is how to tell whether it has to wait."""
-
-    _CHECKPOINT = next(cancel_shielded_checkpoint().__await__())
-
-    def __init__(self, on_wait: Callable[[], object] = lambda: None) -> None:
-        self.steps = 0
-        self.is_waiting = False
-        self._on_wait = on_wait
-
-    @coroutine
-    def follow(self, work: Awaitable[T]) -> Generator[Any, Any, T]:
-        steps, answer = work.__await__(), None
-        try:
-            while True:
-                request = steps.send(answer)
-                self.is_waiting = request is not self._CHECKPOINT
-                if self.is_waiting:
-                    self._on_wait()
-                answer = yield request
-                self.steps += 1
-        except StopIteration as end:
-            return end.value  # type: ignore[no-any-return]
-        finally:
-            self.is_waiting = False
-            steps.close()
-
-
 class _Opaque(Transport):
     """Any other stream or channel. It cannot say what has arrived, or how much went out."""
 
@@ -171,7 +142,7 @@ class _Opaque(Transport):
         self.is_tcp = sock is not None and _keep_alive(sock)
         self._receive, self._send = receive, send
         self._received: bytes | None = None
-        self._reading = _Watch()
+        self._reading = Watch()
 
     async def wait_readable(self) -> None:
         if self._received is None:
@@ -193,7 +164,7 @@ class _Opaque(Transport):
 
         self.sent = Sent.PART if len(data) > ATOMIC_WRITE else Sent.ALL_OR_NOTHING
         try:
-            await _Watch(note_wait).follow(self._send(data))
+            await Watch(note_wait).follow(self._send(data))
         except Exception:
             self.sent = Sent.PART if self.sent is Sent.PART else Sent.NOTHING
             raise
