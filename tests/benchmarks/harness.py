@@ -68,5 +68,18 @@ def compare(title, size, ours, peers):
         print(f"  {time_ / mine:6.2f}x  {name} ({time_:.3g} µs)")
 
 
+def show(work, peer, ratio, ours, theirs, unit):
+    figures = [f"{n:,.0f}" if n >= 100 else f"{n:.3g}" for n in (ours, theirs)]
+    print(f"{work:38} {peer:13} {ratio:6.2f}x {figures[0]:>7} {figures[1]:>7}  {unit}", flush=True)
+
+
+def show_cpu(work, size, ours, peers, clock=time.process_time):
+    runs = [(contender, size) for contender in (ours, *peers.values())]
+    mine, *theirs = best_of(runs, clock=clock)
+    unit = "µs of CPU" if clock is time.process_time else "µs"
+    for peer, each in zip(peers, theirs, strict=True):
+        show(work, peer, each / mine, mine, each, unit)
+
+
 async def noop():
     pass

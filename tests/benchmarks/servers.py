@@ -16,6 +16,7 @@ from fastcrc import crc16
 
 HOST = "127.0.0.1"
 BLOCK_SIZE = 10_000_000
+VALUES = 100_000
 LIVE_UNITS = (1, 3, 5)
 
 
@@ -41,7 +42,7 @@ def listen(serve):
 
 
 def modbus_tcp(delay):
-    """Answers each read `delay` after it came, however many wait. A register holds its number."""
+    """Answers each read `delay` after it came, however many wait. Registers hold the address."""
 
     def serve(client):
         unread, replies = b"", deque()
@@ -52,11 +53,12 @@ def modbus_tcp(delay):
                     return
                 due, unread = time.monotonic() + delay, unread + data
                 whole = len(unread) // 12 * 12
+                reads = struct.iter_unpack(">2s4xBx2sH", unread[:whole])
                 answers = [
-                    struct.pack(">HHHBBBH", transaction, 0, 5, unit, 3, 2, register)
-                    for transaction, unit, register in struct.iter_unpack(
-                        ">H4xBxH2x", unread[:whole]
-                    )
+                    id
+                    + struct.pack(">HHBBB", 0, 3 + 2 * count, unit, 3, 2 * count)
+                    + address * count
+                    for id, unit, address, count in reads
                 ]
                 replies.append((due, b"".join(answers)))
                 unread = unread[whole:]
@@ -66,8 +68,8 @@ def modbus_tcp(delay):
     listen(serve)
 
 
-def modbus_rtu(delay):
-    """A bus on a pty. A transaction takes `delay`, and only `LIVE_UNITS` answer."""
+def modbus_rtu(delay, seconds_per_byte=0):
+    """A bus on a pty. Only `LIVE_UNITS` answer, after `delay` and the time on the wire."""
     ours, theirs = os.openpty()
     tty.setraw(theirs)
     print(os.ttyname(theirs))
@@ -77,19 +79,26 @@ def modbus_rtu(delay):
         while len(unread) >= 8:
             request, unread = unread[:8], unread[8:]
             if request[0] in LIVE_UNITS:
-                if delay:
-                    time.sleep(delay)
+                if pause := delay + (8 + 7) * seconds_per_byte:
+                    time.sleep(pause)
                 reply = request[:2] + b"\2" + request[2:4]
                 os.write(ours, reply + crc16.modbus(reply).to_bytes(2, "little"))
 
 
 def oscilloscope():
-    """Answers `CURV?` with a block of random samples, and any other line as a marker."""
-    block = b"#8%08d%b\n" % (BLOCK_SIZE, random.Random(1).randbytes(BLOCK_SIZE))
+    """Answers a few queries, and no command."""
+    chance = random.Random(1)
+    replies = {
+        b"*IDN?\n": b"ACME,scope,0,1\n",
+        b"VOLT?\n": b"+1.000000E+00\n",
+        b"DATA?\n": b",".join(b"%+.6E" % chance.gauss() for _ in range(VALUES)) + b"\n",
+        b"CURV?\n": b"#8%08d%b\n" % (BLOCK_SIZE, chance.randbytes(BLOCK_SIZE)),
+    }
 
     def serve(client):
         for line in client.makefile("rb"):
-            client.sendall(block if line == b"CURV?\n" else b"0;" * line.count(b";") + b"scope,\n")
+            if line in replies:
+                client.sendall(replies[line])
 
     listen(serve)
 
