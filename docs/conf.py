@@ -20,11 +20,10 @@ html_theme = "furo"
 html_title = f"{project} {release}"
 html_show_copyright = False
 
-myst_heading_anchors = 3
+myst_heading_anchors = 4
 myst_fence_as_directive = ["mermaid"]
 
 default_role = "py:obj"  # Backticks give code, with a link if it names something of ours.
-add_module_names = False
 toc_object_entries_show_parents = "hide"
 python_maximum_signature_line_length = 100
 python_use_unqualified_type_names = True
