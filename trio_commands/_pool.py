@@ -23,14 +23,14 @@ C = TypeVar("C", bound=Command[Any])
 class CommandPool(Generic[C]):
     """Reuses command objects that are costly to make, and bounds how many exist.
 
-    Most programs need none: a command is cheap. It works only on one Trio thread at a time::
+    Most programs need none: a command is cheap. A pool works on one Trio thread at a time::
 
         pool = CommandPool(ReadBlock, size=4)
         async with pool.lease() as command:
             data = await processor.run(command)
 
     Args:
-        factory: Returns a new `Command`. It is called when one is needed and none is spare.
+        factory: Returns a new `Command`. Called when the pool has no spare command to lend.
         size: The most commands that are in use at once.
 
     Raises:
@@ -48,7 +48,9 @@ class CommandPool(Generic[C]):
 
     @enable_ki_protection
     async def acquire(self) -> C:
-        """Borrow a command, reset with its `on_reset`. Waits, in order, while all are in use.
+        """Borrow a command. While all the commands are in use, callers wait in order.
+
+        The command is `PENDING`, has no listeners or outcome, and its plain `on_reset` has run.
 
         Raises:
             TypeError: The factory did not return a new `Command`.
@@ -62,7 +64,7 @@ class CommandPool(Generic[C]):
         """Like `acquire`, but never waits.
 
         Raises:
-            trio.WouldBlock: All are in use.
+            trio.WouldBlock: All the commands are in use.
             TypeError: The factory did not return a new `Command`.
         """
         self._require_trio_thread("pool.acquire_nowait")
@@ -71,16 +73,17 @@ class CommandPool(Generic[C]):
 
     @enable_ki_protection
     def release(self, command: C) -> None:
-        """Give a command back. One that is still queued or running returns when it ends.
+        """Give a command back. If it is still queued or running, the pool waits for its end.
 
-        One that was cancelled or timed out while it ran is not reused, since a late callback may
-        still hold it.
+        The pool replaces a command that was cancelled or timed out while it ran, since a late
+        callback may still hold that command. The same goes for a `CallbackCommand` that was aborted
+        while it ran.
 
         Args:
             command: What `acquire` returned.
 
         Raises:
-            RuntimeError: It is not on loan from this pool.
+            RuntimeError: The command is not on loan from this pool.
         """
         self._require_trio_thread("pool.release")
         if self._lent.pop(id(command), None) is None:
@@ -94,7 +97,7 @@ class CommandPool(Generic[C]):
             command._job.when_ended(lambda: self._take_back(command))
 
     def lease(self) -> AbstractAsyncContextManager[C, None]:
-        """`async with` this to `acquire` a command, and `release` it at the end of the block."""
+        """`acquire` a command for an `async with` block, and `release` it at the end."""
         return _Lease(self)
 
     def _require_trio_thread(self, method: str) -> None:
@@ -122,7 +125,7 @@ class CommandPool(Generic[C]):
         return command
 
     def _take_back(self, command: C) -> None:
-        # A late callback may still hold one that was cut off, and would end its next use.
+        # A late callback may still hold a command that was cut off, and would end its next use.
         if not (command.started and _was_cut_off(command)):
             self._spare.append(command)
         self._vacancies.release()
@@ -143,7 +146,8 @@ class _Lease(Generic[C]):
         self._command = await self._pool.acquire()
         return self._command
 
-    # Not `async def`: Ctrl-C could land between that call and its await, and keep the command.
+    # Not `async def`: if Ctrl-C landed between the call of this method and the await of its result,
+    # the command would never be released.
     @enable_ki_protection
     def __aexit__(self, *_: object) -> Coroutine[Any, Any, None]:
         self._pool.release(self._command)

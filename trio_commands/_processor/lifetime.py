@@ -54,7 +54,7 @@ def open_processor(
     recover_timeout: float = 5,
     name: str | None = None,
 ) -> AbstractAsyncContextManager[CommandProcessor, None]:
-    """`async with` this for a `CommandProcessor`, which runs commands one at a time.
+    """Open a `CommandProcessor`, which runs commands one at a time. Use with `async with`.
 
     Leaving the block normally drains the queue. An error, a cancellation or a pause cancels what
     is left, except urgent commands. Either way, nothing is running afterwards::
@@ -63,14 +63,14 @@ def open_processor(
             print(await processor.run(query, "*IDN?"))
 
     Args:
-        watchdog: Seconds that a command may run, unless it says otherwise. `math.inf` is no limit.
+        watchdog: Seconds that a command may run, unless it has its own. `math.inf` is no limit.
         concurrency: How many commands may run at once, or `math.inf`.
-        max_pending: How many may wait in the queue, or `math.inf`.
+        max_pending: How many commands may wait in the queue, or `math.inf`.
         delay_before_next: Seconds after each command's end in which nothing starts.
-        recover: Called with no arguments, plain or async, before the command that follows one
-            that started and did not succeed.
+        recover: A plain or async function of no arguments. After a command has started and not
+            succeeded, `recover` is called before the next command.
         recover_timeout: Seconds that `recover` may take.
-        name: What logs and timelines call it.
+        name: What logs and timelines call the processor.
 
     Raises:
         TypeError: An argument has the wrong type.
@@ -86,10 +86,10 @@ def open_processor(
 def open_queue(
     **options: Unpack[ProcessorOptions],
 ) -> AbstractAsyncContextManager[CommandProcessor, None]:
-    """`async with` this for a processor with no watchdog: a plain command queue.
+    """Open a processor with no watchdog: a plain command queue. Use with `async with`.
 
     Args:
-        options: The keywords of `open_processor`, but for `watchdog`.
+        options: The keywords of `open_processor`, except `watchdog`.
     """
     return open_processor(watchdog=inf, **options)
 
@@ -136,7 +136,7 @@ class Plan:
     async def open(
         self, gate: Gate, supervisor: Supervisor | None = None, last: LastWork | None = None
     ) -> AsyncIterator[CommandProcessor]:
-        """`await last()` follows the draining or cancelling of the queue, while workers serve."""
+        """`last` runs once the queue is drained or cancelled, and before the workers stop."""
         await trio.lowlevel.checkpoint()
         top = Level(self._defaults, self.concurrency, self.max_pending)
         scheduler = Scheduler(current_trio_thread(), top, gate, supervisor)
@@ -155,7 +155,10 @@ class Plan:
 
 
 async def drain(processor: CommandProcessor) -> None:
-    """Refuse new work, and wait for the rest. A pause ends that, as nobody is left to resume."""
+    """Refuse new work, and wait for the accepted work to end.
+
+    A pause ends the wait, since nobody is left to call `resume`.
+    """
     _refuse_new_work(processor)
     scheduler = processor._scheduler
     while not scheduler.is_paused and not scheduler.top.is_idle:
@@ -167,7 +170,8 @@ def _refuse_new_work(processor: CommandProcessor) -> None:
     inbox.refuse()
     scheduler.trio_thread.flush()
     for job in list(scheduler.queue.submitters):
-        if job not in inbox.unclaimed:  # A thread may have its future already, so it is drained.
+        # A job from another thread is kept, since that thread may have its future already.
+        if job not in inbox.unclaimed:
             job.signal(CANCELLED, Failure(trio.ClosedResourceError(CLOSED), None))
 
 
@@ -198,10 +202,11 @@ async def _close(processor: CommandProcessor, workers: Workers, last: LastWork |
 
 
 async def _wait_until_idle(scheduler: Scheduler, workers: Workers) -> None:
-    """Wait for what runs to unwind, in whichever task that is.
+    """Wait for the running commands to unwind, in whichever tasks they run.
 
     A signal handler's `SystemExit` can land in our bookkeeping, and leave a turn that nobody will
-    ever give up. So the wait has a bound after one, and if a task that has a turn cannot go on.
+    ever give up. So the wait has a time limit after a `SystemExit`. It has the same limit when a
+    turn is held by a task that cannot go on: a task that has ended, or the task that waits here.
     """
     is_exiting = exits_in(sys.exception()) or exits_in(workers.interruption)
     is_lost = any(task is current_task() or _has_ended(task) for task in scheduler.held)

@@ -44,7 +44,7 @@ class ProcessorStatistics:
 
     Attributes:
         pending: Commands in the queue.
-        running: Commands that run. This and the four endings count nested commands too.
+        running: Commands that are running. This count and the next four include nested commands.
         finished: Commands that have ended as `FINISHED`.
         cancelled: The same for `CANCELLED`.
         aborted: The same for `ABORTED`.
@@ -72,11 +72,11 @@ class ProcessorStatistics:
 class CommandProcessor:
     """Runs commands one at a time, each under a watchdog. Get one from `open_processor`.
 
-    Its methods work only on its own Trio thread, unless they say otherwise. Those that take new
-    work raise `trio.ClosedResourceError` once its block has ended.
+    The methods work only on the processor's own Trio thread, unless they say otherwise. Methods
+    that take new work raise `trio.ClosedResourceError` once the processor's block has ended.
 
     Attributes:
-        name: What logs and timelines call it.
+        name: What logs and timelines call the processor.
     """
 
     def __init__(self, scheduler: Scheduler, name: str) -> None:
@@ -105,8 +105,8 @@ class CommandProcessor:
     async def run(self, work: Any, /, *args: Any, **options: Any) -> Any:
         """Wait for a turn, run the work in this task, and return its value or raise its error.
 
-        Inside a running command it is nested: it skips the queue, and has its own watchdog.
-        Cancelling the caller cancels the command, but cannot lose a value that it has returned.
+        Inside a running command, the work is nested: it skips the queue, and has its own watchdog.
+        Cancelling the caller cancels the command, but cannot lose a value that the work returned.
 
         Args:
             work: An async function, or a `Command`.
@@ -114,9 +114,9 @@ class CommandProcessor:
             options: See `CommandOptions`.
 
         Raises:
-            CommandTimeoutError: It passed its watchdog, `time_limit` or `start_within`.
-            CommandCancelled: It was cancelled, preempted, replaced or halted.
-            RecoveryError: It never started, because the recovery before it failed.
+            CommandTimeoutError: The command passed its watchdog, `time_limit` or `start_within`.
+            CommandCancelled: The command was cancelled, preempted, replaced or halted.
+            RecoveryError: The command never started, because the recovery before it failed.
             Exception: Whatever the work raised.
         """
         scheduler, level = self._scheduler, self._level("processor.run")
@@ -127,16 +127,16 @@ class CommandProcessor:
         if job.verdict is not None or not scheduler.may_skip_queue(job):
             await wait_for_turn(scheduler, job)
         await execute(scheduler, job, task)
-        if task.custom_sleep_data is job:  # It never waited, and we owe a checkpoint.
+        if task.custom_sleep_data is job:  # The task never yielded, so a checkpoint is due.
             await cancel_shielded_checkpoint()
         return job.unwrap()
 
     def exclusive(
         self, *, watchdog: float, **options: Unpack[BlockOptions]
     ) -> AbstractAsyncContextManager[Command[None], None]:
-        """`async with` this to keep all others out. The block is one command, and gives that.
+        """Keep out other commands, unless they are urgent, for an `async with` block.
 
-        The commands in it are nested::
+        The block is one command, and `as` gives that `Command`. Commands in the block are nested::
 
             async with processor.exclusive(watchdog=30):
                 await processor.run(unlock)
@@ -150,7 +150,7 @@ class CommandProcessor:
             CommandError: As for `run`.
         """
         given = {"watchdog": watchdog, **options}
-        NO_OPTIONS.updated(given)  # Refuse a bad one now.
+        NO_OPTIONS.updated(given)  # Refuse a bad option at the call, not at `async with`.
         return Block(lambda: (self._hold("processor.exclusive", given),))
 
     @overload
@@ -203,8 +203,8 @@ class CommandProcessor:
     def enqueue_nowait(self, work: Any, /, *args: Any, **options: Any) -> Command[Any]:
         """Queue work for one of the processor's own tasks, and return its `Command`.
 
-        It runs in a copy of the caller's contextvars, and is never nested. A failure is logged,
-        and kept for `Command.unwrap`.
+        The work runs in a copy of the caller's contextvars, and is never nested. A failure is
+        logged, and kept for `Command.unwrap`.
 
         Args:
             work: An async function, or a `Command`.
@@ -216,7 +216,8 @@ class CommandProcessor:
         """
         scheduler, top = self._scheduler, self._top_level("processor.enqueue_nowait")
         job = make_job(work, args, options, scheduler, top, copy_context())
-        if job.verdict is None and not scheduler.try_submit(job):  # It may be cancelled already.
+        # A command that was cancelled beforehand has a verdict, and needs no room.
+        if job.verdict is None and not scheduler.try_submit(job):
             unclaim(job)
             raise trio.WouldBlock(
                 f"the queue is full at max_pending={top.queue.capacity}: "
@@ -238,7 +239,7 @@ class CommandProcessor:
     ) -> Future[T]: ...
     @enable_ki_protection  # type: ignore[misc]
     def enqueue_from_thread(self, work: Any, /, *args: Any, **options: Any) -> Future[Any]:
-        """Queue work from any thread, which blocks while the queue is full.
+        """Queue work from any thread. The calling thread blocks while the queue is full.
 
         Args:
             work: An async function, or a `Command`.
@@ -246,11 +247,11 @@ class CommandProcessor:
             options: See `CommandOptions`.
 
         Returns:
-            A future of its result. Cancelling that stops the command only if it has not started.
+            A future of the result. Cancelling the future stops only a command that has not started.
 
         Raises:
             trio.WouldBlock: The queue is full, and this is the Trio thread.
-            RuntimeError: It is full, and this thread works for the running command.
+            RuntimeError: The queue is full, and this thread works for the running command.
         """
         scheduler = self._scheduler
         job = make_job(work, args, options, scheduler, scheduler.top, copy_context())
@@ -260,7 +261,10 @@ class CommandProcessor:
 
     @enable_ki_protection
     def pause(self) -> None:
-        """Hold new starts, except nested, preempting and urgent ones. To latch, use `halt`."""
+        """Start no more commands until `resume`, except nested, preempting and urgent commands.
+
+        A pause is no safety stop, since the queued commands run on `resume`. For that, use `halt`.
+        """
         self._trio_thread.require("processor.pause")
         self._scheduler.set_paused(True)
 
@@ -272,10 +276,18 @@ class CommandProcessor:
 
     @enable_ki_protection
     def halt(self, reason: str | None = None) -> None:
-        """Cancel all that runs or waits, and refuse new work until `clear_halt`.
+        """Cancel running and waiting commands at any depth, and refuse more until `clear_halt`.
 
-        What is cancelled or refused ends with `Halted`. Urgent and read-only commands still run,
-        and so do those in `on_cancel` and `recover`. It works from any thread, and never blocks::
+        A cancelled or refused command ends `CANCELLED` with `Halted`. So `run` raises `Halted`,
+        `enqueue` returns a command that has ended, and a thread's future has `Halted` as its
+        exception.
+
+        A halt lets through urgent commands, commands in `on_cancel` or `recover`, and read-only
+        commands with all that is nested in them on this processor. Even these commands end if they
+        run in the task of a command that is cancelled. All other cleanup must be urgent.
+
+        `halt` works from any thread, and never blocks. Once it has returned, no command that the
+        halt applies to starts::
 
             processor.halt("door opened")
             await processor.run(heater_off, urgent=True)
@@ -287,7 +299,10 @@ class CommandProcessor:
 
     @enable_ki_protection
     def clear_halt(self) -> None:
-        """Accept work again. Nothing that the halt cancelled comes back. Works from any thread."""
+        """Accept work again. The commands that the halt cancelled do not come back.
+
+        Works from any thread, and never blocks.
+        """
         self._scheduler.clear_halt()
 
     @enable_ki_protection
@@ -308,7 +323,7 @@ class CommandProcessor:
 
     @enable_ki_protection
     def cancel_all(self, where: Where | None = None) -> int:
-        """Cancel the commands that run and those in the queue, urgent ones too. Returns how many.
+        """Cancel the running and queued commands, even if they are urgent, and return how many.
 
         Args:
             where: If given, cancel only those for which `where(command)` is true.
@@ -340,7 +355,7 @@ class CommandProcessor:
 
     @property
     def activity(self) -> str:
-        """What it is doing now, in words. Works from any thread."""
+        """What the processor is doing now, in words. Works from any thread."""
         scheduler, halt = self._scheduler, self._scheduler.current_halt
         doing = _describe_level(scheduler.top)
         if not doing and self._inbox.closed and scheduler.top.is_idle:
@@ -354,7 +369,7 @@ class CommandProcessor:
         return ", ".join(filter(None, words))
 
     def statistics(self) -> ProcessorStatistics:
-        """Its counts and flags at this moment. Works from any thread."""
+        """The processor's counts and flags at this moment. Works from any thread."""
         scheduler = self._scheduler
         counts, top = scheduler.publisher.counts, scheduler.top
         return ProcessorStatistics(
@@ -373,6 +388,13 @@ class CommandProcessor:
 
     def add_listener(self, listener: Callable[[Command[Any]], object]) -> Callable[[], None]:
         """Hear of every transition of every command, from `PENDING` on.
+
+        Listeners are called in order, on the Trio thread. A listener may submit or cancel commands.
+        The transitions that it causes are published once every listener has heard the current
+        transition.
+
+        `SystemExit` and the like are not caught. They reach the code that caused the transition or,
+        if that code is on another thread, come out of the processor's block.
 
         Args:
             listener: A plain function of the command. Its error is logged, and changes nothing.
@@ -407,7 +429,7 @@ class CommandProcessor:
         return self._scheduler.top
 
     def _level(self, method: str) -> Level:
-        """The level that a call from this task belongs to: the top one, unless it is nested."""
+        """The level for a call from this task: the top level, unless the call is nested."""
         scheduler = self._scheduler
         if scheduler.held and self._trio_thread.is_here:
             level = scheduler.level_for(current_task())
@@ -433,7 +455,8 @@ class CommandProcessor:
             if job.phase is SUBMITTED:
                 unclaim(job)
                 raise
-            if not isinstance(error, trio.Cancelled):  # Admitted in the same tick: it counts.
+            # A job that was admitted in the tick of the cancellation stays queued, so return.
+            if not isinstance(error, trio.Cancelled):
                 raise
         if job.verdict is CANCELLED and isinstance(job.error, trio.ClosedResourceError):
             job.unwrap()
@@ -458,7 +481,7 @@ def _describe_turn(turn: Turn) -> str:
     if not isinstance(job, Job):
         doing = "recovering"
     else:
-        command = job.command  # Read once, as the Trio thread may drop it meanwhile.
+        command = job.command  # Read once, as the Trio thread may set `job.command` to None.
         is_running = job.state is RUNNING
         doing = f"running {job.options.name or command.name!r}" if is_running else "ended"
     return f"{doing} > {_describe_level(inner)}" if inner and inner.turns else doing

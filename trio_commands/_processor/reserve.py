@@ -16,19 +16,29 @@ from trio_commands._processor.running.exclusive import Block, Hold
 def reserve(
     *processors: CommandProcessor, watchdog: float, **options: Unpack[BlockOptions]
 ) -> AbstractAsyncContextManager[Command[None], None]:
-    """`async with` this to hold several processors, while read-only commands still get in.
+    """Hold several processors for an `async with` block, while read-only commands still get in.
 
-    The block is one command on each, and the commands in it are nested. Processors are always
-    taken in the same order, so reservations cannot deadlock with each other, unless one is made
-    inside another or inside a command. If any of the commands is ended, the block is cancelled,
-    and all are released::
+    The block is one command on each processor, and the commands in the block are nested::
 
         async with reserve(bath.processor, plc.processor, watchdog=3600, name="soak"):
             await soak(bath, plc)
 
+    Processors are always taken in the same order, so reservations cannot deadlock with each other,
+    unless a reservation is made inside another or inside a command.
+
+    If a timeout, a cancellation, a preemption or a halt ends the command on any processor, the
+    block is cancelled and raises that single error. Every processor is released. Each processor
+    that had been taken counts the block as a command that did not succeed, and so runs its
+    recovery.
+
+    From the moment that a processor is taken, `read_only` commands from outside take turns with the
+    block's own commands, and pass the queued commands that wait for the block to end. They still
+    wait for room in the queue, a pause, settling and recovery, and never enter an `exclusive`
+    block.
+
     Args:
-        processors: One or more. It is harmless to name one twice, or one that this task holds.
-        watchdog: Seconds that the block may run, from when all are held.
+        processors: One or more. Naming a processor twice, or when this task holds it, is harmless.
+        watchdog: Seconds that the block may run, from when all the processors are held.
         options: See `CommandOptions`. `start_within` bounds the whole wait.
 
     Returns:
@@ -36,8 +46,8 @@ def reserve(
 
     Raises:
         CommandTimeoutError: `watchdog` or `start_within` ran out.
-        CommandCancelled: It was cancelled, preempted or halted on one of the processors.
-        RecoveryError: The recovery before it failed on one of them.
+        CommandCancelled: The block was cancelled, preempted or halted on one of the processors.
+        RecoveryError: The recovery before the block failed on one of the processors.
     """
     if not processors:
         raise TypeError("reserve needs at least one processor, such as device.processor")
@@ -53,7 +63,8 @@ def reserve(
     def plan() -> Iterator[Hold]:
         deadline = last._trio_thread.now() + patience
         for processor in (*others, last):
-            # One watchdog gives one error, and on the last it starts when all are held.
+            # Only the last processor gets the watchdog. So a timeout raises a single error, and the
+            # time counts from when all the processors are held.
             limits = {} if processor is last else {"watchdog": inf, "time_limit": inf}
             hold = processor._hold("reserve", given | limits, reserves=True)
             if patience:

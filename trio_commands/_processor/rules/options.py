@@ -10,12 +10,12 @@ from typing import Any, TypedDict
 
 from trio_commands._common.quantities import check_duration, check_flag, check_name
 
-Rank = tuple[int, float]  # Less goes first.
+Rank = tuple[int, float]  # The lower rank goes first.
 GROUP = "<group>"  # A device's own keyword, which no user can give by accident.
 
 
 class BlockOptions(TypedDict, total=False):
-    """The keywords of `exclusive` and `reserve`: all of `CommandOptions` but `watchdog`."""
+    """The keywords of `exclusive` and `reserve`: all of `CommandOptions` except `watchdog`."""
 
     name: str | None
     delay_before_next: float
@@ -32,19 +32,23 @@ class CommandOptions(BlockOptions, total=False):
     """The keywords of `run`, `enqueue` and a device's requests.
 
     Attributes:
-        name: What errors, logs and timelines call it. By default, its function's or class's name.
-        watchdog: Seconds that it may run. By default, the processor's.
-        delay_before_next: Seconds after its end in which nothing starts.
+        name: What errors, logs and timelines call the command. By default, the name of its function
+            or class.
+        watchdog: Seconds that the command may run. By default, the processor's watchdog.
+        delay_before_next: Seconds after the command's end in which nothing starts.
         priority: Higher goes first. The default is 0.
-        preempt: Cancel what runs, unless that is urgent or preempted too, and go next, even if
-            the queue is full or paused. Settling and recovery still apply.
-        urgent: Start now, or after `start_within`, whatever is in the way. It cancels nothing.
-        read_only: Your word that it changes nothing. It passes a halt and a reservation.
-        key: Cancel the pending command with this key, and take its place. With another
-            priority, it goes by that instead.
-        start_within: Seconds to wait for a turn, from the call. Then it ends as `WATCHDOG`,
-            never started; or, if it is urgent, it starts anyway.
-        time_limit: The longest that it may run, however often its watchdog is reset.
+        preempt: Cancel the running commands and go next, even if the queue is full or paused.
+            Running commands that are urgent, or were given `preempt` themselves, are spared.
+            Settling and recovery still apply.
+        urgent: Start now, or at the latest after `start_within`, even beside a running command. An
+            urgent command cancels nothing.
+        read_only: Your word that the command changes nothing. It passes a halt and a reservation.
+        key: Cancel the pending command with this key, and take its place in the queue. If the two
+            priorities differ, the new command is placed by its own priority instead.
+        start_within: Seconds to wait for a turn, from the call. After that, the command ends as
+            `WATCHDOG` without starting; an urgent command starts anyway. With 0, an ordinary
+            command runs only if the processor is free.
+        time_limit: Seconds that the command may run in all, however often its watchdog is reset.
     """
 
     watchdog: float
@@ -52,7 +56,10 @@ class CommandOptions(BlockOptions, total=False):
 
 @dataclass(slots=True)
 class Options:
-    """Every option's value. Commands that set none share their processor's, so never change one."""
+    """The value of every option.
+
+    Commands that are given no options share one instance, so change only a fresh copy.
+    """
 
     watchdog: float = inf
     delay_before_next: float = 0
@@ -65,14 +72,14 @@ class Options:
     start_within: float = inf
     time_limit: float = inf
 
-    # The rest are set by the library alone.
-    group: Hashable = None  # While its group is blocked, it is passed over.
+    # The remaining fields are set by the library alone.
+    group: Hashable = None  # The job is passed over while the supervisor blocks this group.
     is_exclusive: bool = False
     reserves: bool = False
     passes_pause: bool = False
-    is_forced: bool = False  # Urgent, and done with waiting.
+    is_forced: bool = False  # The job is urgent, and its `start_within` is up.
     is_final: bool = False  # A processor's last command, which nothing can cancel.
-    keywords: Container[str] = ()  # Those of the call, which beat a command's attributes.
+    keywords: Container[str] = ()  # The call's keywords, which override a command's attributes.
     rank: Rank = (0, 0)
 
     def updated(self, given: Mapping[str, object]) -> Options:
@@ -88,7 +95,8 @@ class Options:
                     f"unknown option {name!r}: the options are {', '.join(_CHECKS)}. "
                     "To pass a keyword to the function, use functools.partial"
                 )
-        if self.urgent or self.read_only:  # What is nested in such a command cannot opt out.
+        # A nested command inherits both flags, and cannot switch them off.
+        if self.urgent or self.read_only:
             options.urgent |= self.urgent
             options.read_only |= self.read_only
         if options.urgent and not self.urgent and "start_within" not in given:

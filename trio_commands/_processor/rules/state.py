@@ -1,7 +1,7 @@
 """The six states of a command, and the one table of moves between them.
 
-A command is PENDING until it starts or is given up. Once RUNNING, it ends in the state that the
-first signal chose. A terminal state is final, and is the command's result.
+A command is PENDING until it starts or is given up. Once RUNNING, it ends by whichever comes first:
+a return, an error, a timeout or a cancellation. A terminal state never changes.
 """
 
 from __future__ import annotations
@@ -10,15 +10,16 @@ import enum
 
 
 class State(enum.Enum):
-    """Where a command is in its life. The last four are terminal, and it reaches exactly one.
+    """Where a command is in its life. Each command ends in exactly one of the last four states.
 
     Attributes:
-        PENDING: It has not started.
-        RUNNING: It has started, and has not yet fully unwound.
-        FINISHED: It succeeded.
-        CANCELLED: It was cancelled, preempted, replaced or halted, or its processor closed.
-        ABORTED: It failed, or `abort` was called.
-        WATCHDOG: It passed its watchdog, `time_limit` or `start_within`.
+        PENDING: The command has not started.
+        RUNNING: The command has started, and has not yet fully unwound.
+        FINISHED: The command succeeded.
+        CANCELLED: The command was cancelled, preempted, replaced or halted, or its processor
+            closed.
+        ABORTED: The command failed, or `abort` was called.
+        WATCHDOG: The command passed its watchdog, `time_limit` or `start_within`.
     """
 
     PENDING = enum.auto()
@@ -28,7 +29,8 @@ class State(enum.Enum):
     ABORTED = enum.auto()
     WATCHDOG = enum.auto()
 
-    __hash__ = object.__hash__  # Enum's own is written in Python, and states are hot dict keys.
+    # Enum's own hash is slow, as it is written in Python, and states are often used as dict keys.
+    __hash__ = object.__hash__
 
     @property
     def is_terminal(self) -> bool:

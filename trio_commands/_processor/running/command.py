@@ -1,4 +1,4 @@
-"""`Command`: everything that users can do with one."""
+"""`Command`: one operation, and all that users can do with it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from trio_commands._processor.rules.state import (
 T = TypeVar("T")
 ATTRIBUTE_OPTIONS = ("watchdog", "delay_before_next")
 
-# Held while a job gets its processor, since a signal from another thread may race with that.
+# Held while a job gets its processor, since another thread may cancel or abort it meanwhile.
 submitting = threading.RLock()
 
 
@@ -51,7 +51,8 @@ class _Name:
     def __get__(self, command: Command[Any] | None, owner: type) -> str:
         if command is not None:
             return command._job.options.name or self._default or command._default_name()
-        if self._default is None:  # Or a dataclass would take us for its `name` field's default.
+        # Otherwise a dataclass would take this descriptor for the default of its `name` field.
+        if self._default is None:
             raise AttributeError("name")
         return self._default
 
@@ -60,7 +61,7 @@ class Command(Generic[T]):
     """One operation, used once. Subclass it and define `async def on_execute(self) -> T`.
 
     A subclass may be a dataclass, and need not call `super().__init__()`. A copy of a command is
-    a new one::
+    a new command::
 
         class Fetch(Command[list[int]]):
             watchdog = 10
@@ -69,10 +70,11 @@ class Command(Generic[T]):
                 return await read_samples()
 
     Attributes:
-        name: What errors, logs and timelines call it.
-        watchdog: If set, it beats the processor's. Setting it while it runs resets the watchdog.
-        delay_before_next: If set, before it ends, it beats the processor's. For all three, an
-            option of the same name beats the attribute.
+        name: What errors, logs and timelines call the command.
+        watchdog: Overrides the processor's watchdog. Setting this attribute while the command runs
+            resets the watchdog.
+        delay_before_next: Overrides the processor's delay, and may be set until the command ends.
+            An option of the same name overrides each of these three attributes.
     """
 
     __slots__ = ("__weakref__", "_job")
@@ -95,7 +97,7 @@ class Command(Generic[T]):
         return command
 
     def __init__(self) -> None:
-        """Nothing to do, but without this, stray arguments would be accepted in silence."""
+        """Without an `__init__`, stray arguments would be accepted in silence."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -103,7 +105,7 @@ class Command(Generic[T]):
             cls.name = _Name(name)  # type: ignore[assignment]
 
     def __getstate__(self) -> object:
-        """A copy is a new command. Sharing the job would make it run the original."""
+        """A copy is a new command. If the copy shared the job, it would run the original."""
         attributes, slots = cast(Any, super().__getstate__())
         return attributes, {name: value for name, value in slots.items() if name != "_job"}
 
@@ -121,46 +123,57 @@ class Command(Generic[T]):
         raise NotImplementedError
 
     def on_post_processing(self) -> Awaitable[None] | None:
-        """Plain or async. Runs after success only, shielded, under a fresh watchdog."""
+        """Override this hook, plain or async, to run after success and before `FINISHED` shows.
+
+        The hook is shielded, and has a fresh watchdog. If the hook raises, the command ends as
+        `ABORTED`. If the hook runs out of time, the command ends as `WATCHDOG`.
+        """
 
     def on_reset(self) -> None:
         """Called by a `CommandPool` each time that it hands this command out."""
 
     @property
     def state(self) -> State:
-        """Where it is in its life. A terminal state shows only once the body has unwound."""
+        """The command's state. A terminal state shows only once the body has unwound."""
         return self._job.state
 
     @property
     def started(self) -> bool:
-        """False means that it never ran, so the work can safely be submitted again."""
+        """Whether the command has started. Work that never started can safely be submitted anew."""
         return self._job.has_started
 
     @property
     def is_urgent(self) -> bool:
-        """Whether it was submitted as urgent, or is nested in an urgent command or `on_close`."""
+        """True if submitted as urgent, or nested in an urgent command or in `on_close`."""
         return self._job.options.urgent
 
     @property
     def deadline(self) -> float:
-        """When it times out, on Trio's clock: by `start_within` at first, then by its watchdog."""
+        """When the command times out, on Trio's clock: by `start_within`, then by its watchdog."""
         return self._job.deadline
 
     @property
     def cancel_requested(self) -> bool:
-        """True once cancelled or timed out, and while an abort waits for the body. For polling."""
+        """Whether the body should stop. Code that cannot await should poll this property.
+
+        It is true as soon as the command times out, or any thread cancels or halts the command. It
+        is also true after `abort`, until the body has unwound.
+        """
         job = self._job
         if job.verdict is ABORTED:
             return job.state is RUNNING
         if job.verdict is not None:
             return job.verdict is CANCELLED or job.verdict is WATCHDOG
         if job.sent is not None or (job.phase is not NEW and job.owner.halts(job)):
-            return True  # By another thread, whose mail the Trio thread has not read yet.
+            return True  # Another thread asked, and the Trio thread has not acted on that yet.
         return job.is_overdue() or (running_job.get() is job and _is_cancelled_from_outside())
 
     @property
     def late_outcome(self) -> outcome.Outcome[T] | None:
-        """What the body returned or raised after another signal had won, if anything."""
+        """What the body returned or raised after the command's ending was decided, or None.
+
+        A late error is also logged, unless it is a `CommandCancelled` from a cancelled command.
+        """
         return self._job.late_outcome
 
     @property
@@ -174,13 +187,13 @@ class Command(Generic[T]):
         return outcome.Error(job.error)
 
     def unwrap(self) -> T:
-        """Return its value or raise its error, as often as you like.
+        """Return the command's value or raise its error, as often as you like.
 
         Raises:
-            trio.WouldBlock: It has not ended yet.
-            CommandCancelled: It was cancelled, preempted, replaced or halted.
-            CommandTimeoutError: It passed its watchdog, `time_limit` or `start_within`.
-            Exception: Whatever its body raised, or `abort` was given.
+            trio.WouldBlock: The command has not ended yet.
+            CommandCancelled: The command was cancelled, preempted, replaced or halted.
+            CommandTimeoutError: The command passed its watchdog, `time_limit` or `start_within`.
+            Exception: Whatever the body raised, or `abort` was given.
         """
         if not self._job.state.is_terminal:
             raise trio.WouldBlock(f"{self!r} has not ended; `await command.wait()` first")
@@ -188,7 +201,9 @@ class Command(Generic[T]):
 
     @enable_ki_protection
     async def wait(self) -> State:
-        """Wait for the end, and return the terminal state. Cancelling the wait leaves it alone.
+        """Wait for the command to end, and return its terminal state.
+
+        Any number of tasks may wait. Cancelling a wait does not cancel the command.
 
         Raises:
             RuntimeError: The caller is inside a command of the same processor, so would deadlock.
@@ -214,7 +229,9 @@ class Command(Generic[T]):
 
     @enable_ki_protection
     def add_listener(self, listener: Callable[[Self], object]) -> Callable[[], None]:
-        """Hear of each transition, or of the end at once if it has ended.
+        """Hear of each transition. If the command has ended, the listener is called at once.
+
+        The rules of `CommandProcessor.add_listener` apply here too.
 
         Args:
             listener: A plain function of the command, called on the Trio thread. Its error is
@@ -224,7 +241,7 @@ class Command(Generic[T]):
             A function that removes the listener.
 
         Raises:
-            RuntimeError: It was submitted already, and this is another thread.
+            RuntimeError: The command was submitted already, and this is not its Trio thread.
         """
         check_plain("a listener", listener)
         job = self._job
@@ -237,11 +254,11 @@ class Command(Generic[T]):
         return job.listen(listener)
 
     def cancel(self) -> None:
-        """End it as `CANCELLED`, unless another signal came first. Works from any thread."""
+        """End the command as `CANCELLED`, unless its ending is decided. Works from any thread."""
         _send_signal(self._job, CANCELLED, ON_REQUEST)
 
     def abort(self, error: Exception | None = None) -> None:
-        """End it as `ABORTED`, unless another signal came first. Works from any thread.
+        """End the command as `ABORTED`, unless its ending is decided. Works from any thread.
 
         Args:
             error: What `unwrap` is to raise. By default, `CommandAborted`.
@@ -257,7 +274,7 @@ class Command(Generic[T]):
         """A heartbeat: start the watchdog again, within `time_limit`. Works from any thread.
 
         Args:
-            seconds: The new interval, from now on. By default, it stays as it is.
+            seconds: The new interval, from now on. By default, the interval stays the same.
         """
         if seconds is not None:
             check_duration("seconds", seconds)
@@ -265,7 +282,7 @@ class Command(Generic[T]):
             job.call_soon(job.reset_watchdog, seconds)
 
     def report_progress(self, done: float, total: float) -> None:
-        """Tell the processor's observers how far it has come. Works from any thread.
+        """Tell the processor's observers how far the work has come. Works from any thread.
 
         Args:
             done: How much is done, in any unit.
@@ -278,7 +295,8 @@ class Command(Generic[T]):
         return type(self).__name__
 
     def _renew(self) -> None:
-        object.__setattr__(self, "_job", Job(self, NO_OPTIONS, None, None, None))  # If frozen.
+        # Not a plain assignment, which a frozen dataclass would refuse.
+        object.__setattr__(self, "_job", Job(self, NO_OPTIONS, None, None, None))
 
     @disable_ki_protection
     async def _perform(self) -> T:
@@ -291,7 +309,7 @@ class Command(Generic[T]):
 
 
 def current_command() -> Command[Any] | None:
-    """The command that this code runs in, or None. Its child tasks and threads see it too."""
+    """The command that this code runs in, or None. Also works in child tasks and threads."""
     job = running_job.get()
     return job.command if job is not None and job.state is RUNNING else None
 
@@ -314,7 +332,7 @@ def _send_signal(job: Job, verdict: State, failure: Failure | Cancellation) -> N
 def _deliver_signal(job: Job) -> None:
     if job.sent is None:
         return
-    if job.phase is NEW:  # Its submission was undone meanwhile.
+    if job.phase is NEW:  # The job's submission was undone meanwhile.
         _send_signal(job, *job.sent)
     else:
         job.signal(*job.sent)
@@ -331,7 +349,7 @@ def _set_option(job: Job, name: str, seconds: float) -> None:
 
 
 def _is_cancelled_from_outside() -> bool:
-    """Ask Trio, from inside a body: a scope around `run` cancels it without telling the job."""
+    """Ask Trio, since a cancel scope around `run` cancels the body without telling the job."""
     if trio.lowlevel.in_trio_task():
         return trio.current_effective_deadline() <= trio.current_time()
     try:

@@ -15,13 +15,13 @@ from trio_commands._processor.rules.state import CANCELLED, FINISHED, RUNNING, W
 from trio_commands._processor.running.command import Command
 
 T = TypeVar("T")
-NO_RESULT: Any = object()  # What a body returns when returning is not a signal.
+NO_RESULT: Any = object()  # Returned by a body whose return does not decide its command's ending.
 
 
 class CallbackCommand(Command[T]):
     """A command whose `on_execute`, plain or async, only starts the work. `finish` ends it.
 
-    It is for a vendor's library that calls back when it is done, perhaps on another thread::
+    Use this for a vendor's library that calls back when it is done, perhaps on another thread::
 
         class Move(CallbackCommand[int]):
             def on_execute(self):
@@ -38,11 +38,12 @@ class CallbackCommand(Command[T]):
     def on_cancel(self) -> Awaitable[None] | None:
         """Override this, plain or async, to stop the foreign operation after a cancel or timeout.
 
-        It is shielded, and has a fresh watchdog. Its commands pass a halt. Its error is logged.
+        The hook is shielded, and has a fresh watchdog. Commands that the hook runs pass a halt. If
+        the hook raises or runs out of time, the error is logged.
         """
 
     def finish(self, value: T | None = None) -> None:
-        """End it as `FINISHED`, unless another signal came first. Works from any thread.
+        """End the command as `FINISHED`, unless its ending is decided. Works from any thread.
 
         Args:
             value: The command's result.
@@ -58,8 +59,9 @@ class CallbackCommand(Command[T]):
             while job.verdict is None:
                 await job.wakeup.wait()
         except BaseException as error:
+            # A cancellation after `finish` is dropped, to keep the value. Trio raises it again.
             if not (job.verdict is FINISHED and is_cancellation(error)):
-                raise  # Else keep the value: Trio will cancel again.
+                raise
         return NO_RESULT
 
     def _hook_after(self, verdict: State | None) -> Callable[[], object] | None:
@@ -104,7 +106,7 @@ class FunctionCommand(Command[T]):
 
 
 class CheckedCommand(FunctionCommand[T]):
-    """The same, for a callable that is not `async def`, and so may turn out to be plain."""
+    """A `FunctionCommand` for a callable that is not `async def`, and so may prove to be plain."""
 
     __slots__ = ()
 
