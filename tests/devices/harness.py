@@ -73,12 +73,12 @@ class Call:
     def is_done(self):
         """Whether its caller may return: it has its whole reply or, if it wants none, is sent."""
         entry = self._entry
-        return entry.is_answered if entry.request.expects_reply else entry.is_sent
+        return entry.is_answered() if entry.request.expects_reply else entry.is_sent()
 
     @property
     def is_sent(self):
         """Whether its write has ended, and its echo has come if one is due."""
-        return self._entry.is_sent
+        return self._entry.is_sent()
 
     @property
     def is_cancelled(self):

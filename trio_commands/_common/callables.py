@@ -46,6 +46,8 @@ def check_callable(role: str, fn: object) -> None:
 
 
 def check_plain(role: str, fn: object) -> None:
+    if type(fn) is FunctionType and not fn.__code__.co_flags & inspect.CO_COROUTINE:
+        return  # The usual case, which each request's `accept` goes through.
     check_callable(role, fn)
     if is_async(fn):
         raise TypeError(

@@ -38,12 +38,10 @@ class Handle:
 
     __slots__ = ("_job", "is_urgent")
 
-    def __init__(self, command: Command[Any] | Job | None = None) -> None:
+    def __init__(self, job: Job | None = None) -> None:
         """By default, on the command that is running."""
-        job = running_job.get() if command is None else getattr(command, "_job", command)
-        assert isinstance(job, Job)
-        self._job = job
-        self.is_urgent = job.options.urgent
+        self._job: Job = job or running_job.get()  # type: ignore[assignment]
+        self.is_urgent = self._job.options.urgent
 
     @property
     def id(self) -> int:

@@ -21,9 +21,16 @@ from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.errors import ConnectionLost
 from trio_commands.devices._io.readiness import IS_CLOSED, Readiness, is_unwinding
-from trio_commands.devices._io.requests import UNADDRESSED, Requester, is_sent, lone_entry
+from trio_commands.devices._io.requests import UNADDRESSED, Requester, lone_entry
 from trio_commands.devices._protocol.diagnosis import why_not_ready, why_unanswered
-from trio_commands.devices._protocol.entries import Conversation, FrameTest, Reply, Request, always
+from trio_commands.devices._protocol.entries import (
+    Conversation,
+    Entry,
+    FrameTest,
+    Reply,
+    Request,
+    always,
+)
 from trio_commands.devices._protocol.errors import OutOfStep
 from trio_commands.devices._protocol.framing import check_bytes
 from trio_commands.devices._protocol.link import CLOSED, LEAVING, LISTENING, OPEN
@@ -215,7 +222,7 @@ class Device:
             self._readiness.refuse_if_closed(None)
             if core.link.phase not in (OPEN, LEAVING):
                 raise ConnectionLost(driver.label + why_not_ready(core, driver.now()))
-            await self._requester.transact(entry.request, None, is_sent, lambda *_: entry)
+            await self._requester.transact(entry.request, None, Entry.is_sent, lambda *_: entry)
             return
         why = why_unanswered(core, entry, driver.now())
         raise CommandTimeoutError(

@@ -20,7 +20,7 @@ from trio_commands._processor.supervision import Handle
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.errors import ConnectionLost
 from trio_commands.devices._io.readiness import Readiness
-from trio_commands.devices._io.requests import Requester, is_sent
+from trio_commands.devices._io.requests import Requester
 from trio_commands.devices._protocol.entries import (
     ANY_TAG,
     OVER,
@@ -137,7 +137,9 @@ class Exchange:
             return attempts[-1].entry
 
         try:
-            await self._requester.transact(self._adopt(request), self._handle, is_sent, make_entry)
+            await self._requester.transact(
+                self._adopt(request), self._handle, Entry.is_sent, make_entry
+            )
         except BaseException as error:
             for part in attempts[-1:]:
                 self._note_failed_send(part, error)
@@ -317,8 +319,8 @@ class ExchangeBlock:
 
     @enable_ki_protection
     async def __aenter__(self) -> Exchange:
-        command = self._exchange.command = await self._exclusive.__aenter__()
-        self._exchange._handle = Handle(command)
+        self._exchange.command = await self._exclusive.__aenter__()
+        self._exchange._handle = Handle()
         return self._exchange
 
     # Not `async def`: Ctrl-C could land between that call and its await, and keep the turn.

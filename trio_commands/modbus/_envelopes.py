@@ -10,7 +10,6 @@ Every framing has a `check`, so that bytes which start no frame are skipped.
 from __future__ import annotations
 
 import binascii
-import itertools
 import secrets
 import struct
 
@@ -37,11 +36,13 @@ class Tcp:
     def __init__(self) -> None:
         self.framing = Sized(self._size_of, check=bool, max_frame=7 + LONGEST_MESSAGE)
         # The start is random, since a gateway may still hold a reply to an earlier process.
-        ids = (number & 0xFFFF for number in itertools.count(secrets.randbits(16), ID_STEP))
-        self._ids = filter(lambda id: id > 0xFF, ids)  # Behind stray zeros, a low one is a size.
+        self._id = secrets.randbits(16)
 
     def wrap(self, unit: int, message: bytes) -> bytes:
-        return _HEADER.pack(next(self._ids), 0, 1 + len(message), unit) + message
+        self._id = (self._id + ID_STEP) & 0xFFFF
+        if self._id <= 0xFF:  # Behind stray zeros, a low id would look like a size.
+            self._id += ID_STEP
+        return _HEADER.pack(self._id, 0, 1 + len(message), unit) + message
 
     @staticmethod
     def _size_of(buffer: bytearray) -> int | None:

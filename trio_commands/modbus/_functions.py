@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from trio_commands import CommandError
@@ -66,10 +67,12 @@ class Question(NamedTuple):
         return ModbusError(f"unit {unit} refused {self.name} with code {code}: {meaning}", code)
 
 
+@lru_cache(maxsize=1024, typed=True)  # A poll asks the same again and again.
 def read_bits(name: str, function: int, address: int, count: int) -> Question:
     return _read(name, function, address, count, _span(address, count, 2000), (count + 7) // 8)
 
 
+@lru_cache(maxsize=1024, typed=True)
 def read_registers(name: str, function: int, address: int, count: int) -> Question:
     return _read(name, function, address, count, _span(address, count, MOST_REGISTERS), 2 * count)
 

@@ -38,14 +38,6 @@ UNADDRESSED = object()  # For a write that is addressed to no tag, if there are 
 EntryMaker = Callable[[Request, Handle | None], Entry]
 
 
-def is_answered(entry: Entry) -> bool:
-    return entry.is_answered
-
-
-def is_sent(entry: Entry) -> bool:
-    return entry.is_sent
-
-
 def lone_entry(request: Request, command: Handle | None) -> Entry:
     return Entry(request, Reply(Wakeup(), command))
 
@@ -58,6 +50,7 @@ class Requester:
         self._connector = connector
         self._readiness = readiness
         self._encode = settings.framing.encode
+        self._is_half_duplex = settings.is_half_duplex
         self._needs_accept = settings.policy.missing is FORGET
 
     # Making requests. That comes before their turn, so that a bad request costs none.
@@ -107,11 +100,11 @@ class Requester:
 
     @enable_ki_protection
     async def request(self, request: Request) -> Reply:
-        return (await self.transact(request, Handle(), is_answered)).reply
+        return (await self.transact(request, Handle(), Entry.is_answered)).reply
 
     @enable_ki_protection
     async def send(self, request: Request) -> None:
-        await self.transact(request, Handle(), is_sent)
+        await self.transact(request, Handle(), Entry.is_sent)
 
     async def transact(
         self,
@@ -139,7 +132,7 @@ class Requester:
                 while reply.error is None and not is_done(entry):
                     await reply.waiter.wait()
                 if reply.error is None:
-                    if connection.drained_at != -inf and is_done is is_sent:
+                    if connection.drained_at != -inf and is_done is Entry.is_sent:
                         await trio.sleep_until(entry.written_at or 0)
                     return entry
             except SystemExit:
@@ -157,7 +150,7 @@ class Requester:
     def _may_write_at_once(self, request: Request, command: Handle) -> bool:
         """The usual case: an ordinary command that has just got its turn, on a ready device."""
         core = self._core
-        is_special = command.is_urgent or request.conversation or self._settings.is_half_duplex
+        is_special = command.is_urgent or request.conversation or self._is_half_duplex
         is_open = core.state is READY and not (self._driver.supervision.has_last or guard.signal)
         return is_open and not is_special and core.ledger.is_clear_for(request)
 

@@ -72,6 +72,7 @@ class Core:
             settings, self.actions, reader, self.outbox, self.ledger, self.link, self._note_banner
         )
         self._hangs_up_to_resync = settings.policy.missing is HANG_UP
+        self._is_watched = False
         self._sent_so_far: Callable[[], Sent] = lambda: Sent.PART
 
     @property
@@ -367,12 +368,12 @@ class Core:
         `is_watched` asks for a `Report` of all frames, and not only of those that are discarded.
         """
         self.reader.feed(data, now)
-        self._sorter.set_watched(is_watched)
+        self._is_watched = is_watched
         self.work_off(now)
 
     def work_off(self, now: float) -> None:
         try:
-            self._sorter.sort_some(now)
+            self._sorter.sort_some(now, is_watched=self._is_watched)
         except Exception as error:
             self.lost(now, as_framing_error(error), self._sent_so_far())
         else:

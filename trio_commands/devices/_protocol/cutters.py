@@ -198,23 +198,27 @@ class SizedCutter(Cutter):
         self._size = None
 
     def _pieces(self) -> Pieces:
-        buffer, garbage, self._checked = self._buffer, bytearray(), 0
+        buffer, self._checked = self._buffer, 0
+        garbage = b""
         while buffer:
             size = self._size = self._size or self._measure(buffer)
             if size is None or size > len(buffer):
                 break
             self._size = None
-            if not (size and (self._check is None or self._is_good(self.start, size))):
+            frame = bytes(buffer[:size])
+            is_good = size and (self._check is None or self._passes_check(frame))
+            if not is_good:
                 garbage += self._take(1)[1]
-                size = 0
-            if garbage and (size or len(garbage) == GARBAGE_RUN or self._checked > MOST_CHECKED):
-                yield self.start - len(garbage), bytes(garbage), False
-                garbage.clear()
+            if garbage and (is_good or len(garbage) == GARBAGE_RUN or self._checked > MOST_CHECKED):
+                yield self.start - len(garbage), garbage, False
+                garbage = b""
                 yield from self._breathe()
-            if size:
-                yield self._take(size)
+            if is_good:
+                del buffer[:size]
+                self.start += size
+                yield self.start - size, frame, True
         if garbage:
-            yield self.start - len(garbage), bytes(garbage), False
+            yield self.start - len(garbage), garbage, False
 
     def after_silence(self) -> Pieces:
         """Skip to the first good frame behind the unfinished one. No start is checked twice."""
@@ -224,7 +228,7 @@ class SizedCutter(Cutter):
         yield from self._scout()
         while self._candidates and self._candidates[0][0] <= self.end:
             end, start = heappop(self._candidates)
-            if start > self.start and self._is_good(start, end - start):
+            if start > self.start and self._passes_check(self.peek(start, end - start)):
                 self._size = None
                 yield self._take(start - self.start, is_frame=False)
                 yield from self._pieces()
@@ -254,10 +258,9 @@ class SizedCutter(Cutter):
             self._checked += MEASURING_COST
             yield from self._breathe()
 
-    def _is_good(self, start: int, size: int) -> bool:
+    def _passes_check(self, frame: bytes) -> bool:
         assert self._check is not None
-        frame = self.peek(start, size)
-        self._checked += size
+        self._checked += len(frame)
         try:
             return bool(self._check(frame))
         except Exception as error:

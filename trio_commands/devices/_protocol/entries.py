@@ -103,41 +103,38 @@ class Debt(NamedTuple):
         return self.kind in (DebtKind.TAIL, DebtKind.TAIL_AND_MORE)
 
 
+@dataclass(slots=True, eq=False)
 class Entry:
-    """A line in the ledger. Most leave most fields as they are, so the class holds the defaults."""
+    """A line in the ledger."""
 
-    stage = QUEUED
+    request: Request
+    reply: Reply
+    follows: Entry | None = None  # An open-ended entry of the same exchange, which this one ends.
+    stage: Stage = QUEUED
     debt: Debt | None = None  # While it is OWED.
 
     # The write
-    made_at = 0.0
+    made_at: float = 0
     written_at: float | None = None  # When its last byte has left.
-    awaits_echo = False
-    went_nowhere = False  # It is OVER, and not a byte of it was written.
+    awaits_echo: bool = False
+    went_nowhere: bool = False  # It is OVER, and not a byte of it was written.
 
     # The reply
     mark: float = inf  # Only a frame that begins at or after this position can answer it.
-    count = 0  # Frames so far.
-    has_prompted = False  # The device may be waiting for input, so the next send ends this reply.
-    takes_one = False  # Open-ended, but another request follows it.
-    is_behind = False  # It was written out of step, and takes no frame until it is first.
-    is_doubtful = False  # What it takes may not be its own, so its caller is given nothing.
+    count: int = 0  # Frames so far.
+    has_prompted: bool = False  # The device may be waiting for input, so the next send ends it.
+    takes_one: bool = False  # Open-ended, but another request follows it.
+    is_behind: bool = False  # It was written out of step, and takes no frame until it is first.
+    is_doubtful: bool = False  # What it takes may not be its own, so its caller is given nothing.
 
     # Giving up
-    deadline = -inf  # When its command was to time out, once its caller has gone.
-    clock_from = -inf  # `lost_after` counts from this or from the write, whichever is later.
+    deadline: float = -inf  # When its command was to time out, once its caller has gone.
+    clock_from: float = -inf  # `lost_after` counts from this or from the write, if that is later.
     forget_at: float | None = None  # In place of `lost_after`, once the device has been reset.
 
-    def __init__(self, request: Request, reply: Reply, follows: Entry | None = None) -> None:
-        self.request = request
-        self.reply = reply
-        self.follows = follows  # An open-ended entry of the same exchange, which this one ends.
-
-    @property
     def is_answered(self) -> bool:
         return self.stage is OVER and self.count > 0 and not self.is_doubtful
 
-    @property
     def is_sent(self) -> bool:
         """Whether the write has ended, and its echo has come if one is due."""
         if self.request.expects_reply:

@@ -255,8 +255,8 @@ class Ledger:
     def _route(
         self, start: int, frame: bytes, tag: Hashable, claims: Collection[Conversation] | None
     ) -> Entry | None:
-        for place, entry in enumerate(self.lanes.get(tag, ())):
-            if entry.is_behind and place:
+        for entry in self.lanes.get(tag, ()):
+            if entry.is_behind and entry is not self.lanes[tag][0]:
                 break
             request = entry.request
             if start < entry.mark or not request.expects_reply:

@@ -52,12 +52,9 @@ class Sorter:
         self._is_watched = False
         self._is_testing = self._has_doubt = False
 
-    def set_watched(self, is_watched: bool) -> None:
-        self._is_watched = is_watched
-
-    def sort_some(self, now: float) -> None:
+    def sort_some(self, now: float, *, is_watched: bool) -> None:
         """Only the framing can raise."""
-        reader = self._reader
+        reader, self._is_watched = self._reader, is_watched
         for piece in reader.take_some(now):
             if isinstance(piece, Echo):
                 self._note_echo(piece, now)

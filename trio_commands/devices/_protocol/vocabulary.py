@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from trio_commands.devices._protocol.entries import Entry, FrameTest
@@ -13,7 +12,7 @@ from trio_commands.devices._protocol.framing import Framing
 from trio_commands.devices._protocol.resync import Policy
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Settings:
     """The arguments of `open_device` that the core needs."""
 
@@ -29,7 +28,7 @@ class Settings:
     has_on_connect: bool = False
     concurrency: float = 1
 
-    @cached_property
+    @property
     def is_half_duplex(self) -> bool:
         return self.tag_of is not None and self.concurrency == 1
 
