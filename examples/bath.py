@@ -13,7 +13,7 @@ from typing import Unpack
 
 import trio
 
-from trio_commands import CommandOptions
+from trio_commands import CommandError, CommandOptions
 from trio_commands.devices import AwaitReply, Connect, Delimited, Device, DeviceOptions, open_device
 
 # A real bath never answers an OUT_ command, but lewis does, with an empty line.
@@ -46,7 +46,10 @@ class Bath:
 
 
 async def heater_off(device: Device) -> None:
-    await Bath(device).turn_off()
+    """The command may be lost on its way. After a `CommandError`, `on_close` is run again."""
+    await (bath := Bath(device)).turn_off()
+    if await bath.is_on():
+        raise CommandError("the bath is still heating: is it in remote mode?")
 
 
 @asynccontextmanager
@@ -59,8 +62,9 @@ async def open_bath(
 ) -> AsyncIterator[Bath]:
     """The keywords go to `open_device`.
 
-    At the end "heater off" is written, even if the bath is halted or out of step. That cannot help
-    if the cable is out or the process is killed, so set the bath's own safety temperature too.
+    At the end "heater off" is written and read back, even if the bath is halted or out of step.
+    That cannot help if the cable is out or the process is killed, so set the bath's own safety
+    temperature too.
     """
     options.setdefault("delay_before_next", 0.25)  # The manual's pause between commands.
     async with open_device(

@@ -6,9 +6,9 @@ from simulators import HOST, free_port, julabo_bath
 from simulators.julabo import StrictJulabo
 from tests.examples.helpers import EXAMPLES, check_answers, for_any_run_of, output_of
 from tests.helpers import interrupted
-from trio_commands import CommandTimeoutError
+from trio_commands import CommandError, CommandTimeoutError
 from trio_commands.devices import TCP
-from trio_commands.testing import Drop, cancel_everywhere, faults
+from trio_commands.testing import Deaf, Drop, cancel_everywhere, faults
 
 
 def test_the_demo_reaches_its_target_and_turns_the_heater_off():
@@ -40,6 +40,24 @@ async def test_the_heater_goes_off_after_a_lost_reply_and_a_halt(caplog):
             finally:
                 bath.device.processor.halt()
     assert julabo.values[b"MODE_05"] == b"0"
+
+
+async def test_heater_off_is_sent_again_if_it_is_lost_on_its_way():
+    julabo = StrictJulabo()
+    async with open_bath(julabo.wire.connect) as bath:
+        await bath.turn_on()
+        julabo.wire.inject(Deaf())
+    assert julabo.wire.received[1:] == [b"IN_MODE_05", b"OUT_MODE_05 0", b"IN_MODE_05"]
+    assert julabo.values[b"MODE_05"] == b"0"
+
+
+async def test_a_bath_that_never_obeys_heater_off_is_an_error():
+    julabo = StrictJulabo()
+    with pytest.raises(CommandError, match="still heating"):
+        async with open_bath(julabo.wire.connect) as bath:
+            await bath.turn_on()
+            for _ in range(3):
+                julabo.wire.inject(Deaf(), when=b"OUT_MODE_05 0".__eq__)
 
 
 def test_the_heater_goes_off_wherever_the_program_is_cancelled(caplog):
