@@ -1,118 +1,95 @@
-"""A SCPI instrument on a raw socket or a serial port, such as `TCP(host, 5025)`.
+"""I-V curves at several temperatures, from a source-meter and the bath of `bath.py`. Try Ctrl-C.
 
-    python examples/scpi.py
+    python examples/scpi.py [sweep.csv]
 
-The block format is checked against `parse_ieee_block_header` of PyVISA 1.16.
+Both are switched off however the sweep ends, and each row is in the file as soon as it is measured.
+If the source-meter restarts, the sweep ends with `Halted`, and does not go on to log 0 A.
+
+The commands are meant for a Keithley 2450 at `TCP(host, 5025)`, and have not been run on one.
 """
 
-import itertools
-import re
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, Unpack
+import csv
+import sys
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
 
 import trio
+from rich.progress import Progress
 
-from trio_commands import CommandOptions, CommandTimeoutError
-from trio_commands.devices import Connect, Device, Marker, Sized, open_device
+from bath import Bath, open_bath
+from trio_commands import CommandError, open_all
+from trio_commands.devices import Connect
+from trio_commands.scpi import Instrument, open_instrument
 
-BLOCK = re.compile(rb"#[1-9]")  # Then that many digits of length, and then the data.
-MARKER_REPLY = re.compile(rb"(\+?\d+;){4,}[^;,]*,")  # Some numbers, and then the identity.
-
-marker_lengths = itertools.cycle(range(4, 20))
-
-
-def reply_size(buffer: bytearray) -> int | None:
-    """A reply ends at the first newline that is not inside a block."""
-    text_start = 0
-    if BLOCK.match(buffer):
-        data_start = 2 + int(buffer[1:2])
-        if len(buffer) < data_start:
-            return None
-        text_start = data_start + int(buffer[2:data_start])
-    newline = buffer.find(b"\n", text_start)
-    return None if newline < 0 else newline + 1
+MOST_AMPS = 0.01
+LONGEST_WARM_UP = 3600
 
 
-REPLIES = Sized(reply_size, max_frame=2**28)
+async def output_off(meter: Instrument) -> None:
+    """After a `CommandError`, `on_close` is run again."""
+    await meter.write("OUTP OFF")
+    if await meter.query_values("OUTP?") != [0]:
+        raise CommandError("the source-meter's output is still on")
 
 
-def marker() -> tuple[bytes, Callable[[bytes], bool]]:
-    """SCPI has no echo command, so the nonce is how often we repeat a harmless query."""
-    length = next(marker_lengths)
-
-    def is_its_reply(reply: bytes) -> bool:
-        found = MARKER_REPLY.match(reply)
-        return found is not None and found[0].count(b";") == length
-
-    return b"*ESE?;" * length + b"*IDN?\n", is_its_reply
+async def set_up(meter: Instrument) -> None:
+    await meter.write("*RST;*CLS")
+    await meter.write(f"SOUR:FUNC VOLT;:SOUR:VOLT:ILIM {MOST_AMPS}")
+    if errors := await meter.errors():
+        raise RuntimeError(f"the source-meter refused its settings: {errors}")
 
 
-def line(message: str) -> bytes:
-    if "\n" in message:
-        raise ValueError("a newline would make two messages: join commands with ';'")
-    return message.encode("ascii") + b"\n"
+async def bring_to(bath: Bath, celsius: float) -> None:
+    await bath.set_target(celsius)
+    await bath.turn_on()
+    with trio.fail_after(LONGEST_WARM_UP):
+        while abs(await bath.temperature() - celsius) > 0.1:
+            await trio.sleep(0.5)
 
 
-class Instrument:
-    def __init__(self, device: Device) -> None:
-        self.device = device
-
-    async def write(self, command: str, **options: Unpack[CommandOptions]) -> None:
-        """For a command with no reply. Only `errors` can tell whether it was understood."""
-        await self.device.send(line(command), **options)
-
-    async def query(self, query: str, **options: Unpack[CommandOptions]) -> str:
-        """An unknown query is answered with silence, so it times out."""
-        return (await self._ask(query, options)).decode("latin-1").rstrip("\r\n")
-
-    async def query_block(self, query: str, **options: Unpack[CommandOptions]) -> bytes:
-        """Give it a `watchdog` that is long enough for the whole transfer."""
-        reply = await self._ask(query, options)
-        if not BLOCK.match(reply):
-            raise ValueError(f"expected a block of definite length, not {reply[:20]!r}")
-        data_start = 2 + int(reply[1:2])
-        return reply[data_start : data_start + int(reply[2:data_start])]
-
-    async def wait_until_complete(self, *, watchdog: float) -> None:
-        await self.query("*OPC?", watchdog=watchdog)
-
-    async def errors(self) -> list[str]:
-        """Empty the instrument's error queue."""
-        errors = []
-        while int((error := await self.query("SYST:ERR?")).partition(",")[0]):
-            errors.append(error)
-        return errors
-
-    async def _ask(self, query: str, options: CommandOptions) -> bytes:
-        # A busy instrument can collect several markers, and then answers them all.
-        return await self.device.request(
-            line(query), accept=lambda reply: not MARKER_REPLY.match(reply), **options
-        )
+async def current_at(meter: Instrument, volts: float) -> float:
+    await meter.write(f"SOUR:VOLT {volts};:OUTP ON")
+    [amps] = await meter.query_values("MEAS:CURR?")
+    return amps
 
 
-@asynccontextmanager
-async def open_instrument(connect: Connect, **options: Any) -> AsyncIterator[Instrument]:
-    """`options` go to `open_device`."""
-    # No time limit can tell a typo from a slow query, but the reply to a later marker can.
-    defaults: dict[str, Any] = {"watchdog": 2, "resync": Marker(marker)}
-    async with open_device(connect, REPLIES, **defaults | options) as device:
-        yield Instrument(device)
+async def sweep(
+    to_meter: Connect,
+    to_bath: Connect,
+    path: Path,
+    temperatures: Sequence[float],
+    voltages: Sequence[float],
+) -> None:
+    # Mode "x" refuses to overwrite last night's results, and `buffering=1` writes each row at once.
+    with path.open("x", newline="", buffering=1) as file, Progress() as progress:
+        rows, bar = csv.writer(file), progress.add_task("", total=len(temperatures) * len(voltages))
+        rows.writerow(["time", "celsius", "volts", "amps"])
+        async with open_all(
+            open_instrument(to_meter, name="source-meter", on_close=output_off),
+            open_bath(to_bath, name="bath", watchdog=5),
+        ) as (meter, bath):
+            await set_up(meter)
+            for target in temperatures:
+                progress.update(bar, description=f"{target:g} C")
+                await bring_to(bath, target)
+                for volts in voltages:
+                    celsius, amps = await bath.temperature(), await current_at(meter, volts)
+                    now = datetime.now().astimezone().isoformat(timespec="milliseconds")
+                    rows.writerow([now, celsius, volts, amps])
+                    progress.advance(bar)
+                await output_off(meter)  # Or the sample would heat itself during the next wait.
 
 
-async def main() -> None:
-    from simulators.oscilloscope import Oscilloscope
+async def main(path: Path) -> None:
+    from simulators import julabo_bath
+    from simulators.source_meter import SourceMeter
 
-    async with open_instrument(Oscilloscope().wire.connect) as scope:
-        print(await scope.query("*IDN?"))
-        try:
-            await scope.query("MEAS:VLOT?", name="typo", watchdog=0.5)
-        except CommandTimeoutError:
-            print("no reply:", await scope.errors())
-        await scope.write("INIT")
-        await scope.wait_until_complete(watchdog=60)
-        print(f"{len(await scope.query_block('CURV?', watchdog=30)):,} bytes")
+    async with julabo_bath(speed=60) as to_bath:
+        await sweep(SourceMeter().wire.connect, to_bath, path, [25, 27], [0.5, 1, 1.5])
+    print(f"the results are in {path}")
 
 
 if __name__ == "__main__":
-    trio.run(main)
+    default = f"sweep-{datetime.now():%Y%m%d-%H%M%S}.csv"
+    trio.run(main, Path(sys.argv[1] if sys.argv[1:] else default))

@@ -5,7 +5,7 @@ import pytest
 from tests.examples.helpers import EXAMPLES
 from tests.helpers import ROOT, python
 
-DRIVERS = ["bath", "gcode", "modbus", "modbus_rtu", "modem", "scpi", "uds"]
+DRIVERS = ["bath", "gcode", "modbus", "modbus_rtu", "modem", "uds"]
 
 
 def test_they_pass_mypy_strict():

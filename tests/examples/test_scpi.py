@@ -1,99 +1,101 @@
+import csv
+import itertools
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+
 import pytest
 import trio
+from hypothesis import strategies as st
 
-import scpi
-from scpi import REPLIES, open_instrument
-from simulators import HOST
-from simulators.oscilloscope import IDENTITY, WAVEFORM, Oscilloscope
-from tests.examples.helpers import check_answers, for_any_run_of
-from trio_commands import CommandTimeoutError
-from trio_commands.devices import TCP
-from trio_commands.testing import Split, faults
-
-
-async def test_the_demo(capsys):
-    await scpi.main()
-    assert capsys.readouterr().out.splitlines() == [
-        "Example,Scope,0,1.0",
-        """no reply: ['-113,"Undefined header"']""",
-        "10,000,000 bytes",
-    ]
+from scpi import sweep
+from simulators.julabo import StrictJulabo
+from simulators.source_meter import SourceMeter
+from tests.examples.helpers import output_of
+from tests.helpers import ROOT, python
+from trio_commands import CommandError, Halted
+from trio_commands.testing import Deaf, explore, faults
 
 
-def test_replies_are_cut_rightly_byte_by_byte():
-    replies = [b"1\n", b"#HFF\n", b"#13a\nb\n", b"#10\n", b"#202\n\n\r\n", b'"#15"\n']
-    decoder = REPLIES.decoder()
-    assert [f for byte in b"".join(replies) for f in decoder.feed(bytes([byte]))] == replies
+class Lab:
+    def __init__(self, path):
+        self.path, self.meter, self.bath = path, SourceMeter(), StrictJulabo()
+
+    async def sweep(self, temperatures=(24,)):
+        wires = self.meter.wire.connect, self.bath.wire.connect
+        await sweep(*wires, self.path, temperatures, [1, 2, 3])
+
+    @property
+    def is_off(self):
+        return (self.meter.settings["OUTP"], self.bath.values[b"MODE_05"]) == ("OFF", b"0")
 
 
-async def test_a_typo_costs_one_watchdog():
-    async with open_instrument(Oscilloscope().wire.connect) as scope:
-        start = trio.current_time()
-        await scope.write("TIM:SCLA 2")
-        with pytest.raises(CommandTimeoutError):
-            await scope.query("TIM:SCLA?")
-        assert len(await scope.errors()) == 2
-        assert trio.current_time() - start == pytest.approx(2)
+def column(path, name):
+    return [row[name] for row in csv.DictReader(path.read_text().splitlines())]
 
 
-async def test_a_long_operation_is_awaited():
-    async with open_instrument(Oscilloscope(acquisition_time=100).wire.connect) as scope:
-        await scope.write("INIT")
-        await scope.wait_until_complete(watchdog=120)
-        assert trio.current_time() >= 100
+@pytest.fixture
+def lab(tmp_path):
+    return Lab(tmp_path / "sweep.csv")
 
 
-async def test_the_reply_to_an_abandoned_wait_answers_nothing_else(caplog):
-    wire = Oscilloscope(acquisition_time=100).wire
-    async with open_instrument(wire.connect, recover_timeout=200) as scope:
-        await scope.write("INIT")
-        with pytest.raises(CommandTimeoutError):
-            await scope.wait_until_complete(watchdog=1)
-        assert await scope.query("TIM:SCAL?") == "0.001"
-        assert await scope.query("*IDN?") == IDENTITY.decode()
+def test_the_demo(tmp_path):
+    path = tmp_path / "sweep.csv"
+    assert "100%" in output_of("scpi.py", path)
+    assert [round(float(celsius)) for celsius in column(path, "celsius")] == [25] * 3 + [27] * 3
+    assert column(path, "amps") == ["0.0005", "0.001", "0.0015"] * 2
+    for time in column(path, "time"):
+        assert abs(datetime.now(UTC) - datetime.fromisoformat(time)) < timedelta(minutes=5)
 
 
-async def test_a_block_that_stalls_past_its_watchdog_answers_nothing_else(caplog):
-    async with open_instrument((wire := Oscilloscope().wire).connect) as scope:
-        wire.inject(Split(5_000_000, 3))
-        with pytest.raises(CommandTimeoutError):
-            await scope.query_block("CURV?")
-        assert await scope.query("TIM:SCAL?") == "0.001"
+def test_it_passes_mypy_strict():
+    result = python("-m", "mypy", "--strict", "examples/scpi.py", cwd=ROOT)
+    assert result.returncode == 0, result.stdout
 
 
-async def test_misuse_is_refused():
-    async with open_instrument(Oscilloscope().wire.connect) as scope:
-        with pytest.raises(ValueError, match="two messages"):
-            await scope.query("*IDN?\n*IDN?")
-        with pytest.raises(ValueError, match="expected a block"):
-            await scope.query_block("*IDN?")
+async def test_earlier_results_are_not_overwritten(lab):
+    lab.path.write_text("precious")
+    with pytest.raises(FileExistsError):
+        await lab.sweep()
+    assert (lab.path.read_text(), lab.meter.wire.received) == ("precious", [])
 
 
-@for_any_run_of(faults())
-async def test_no_fault_gives_a_wrong_answer(faults):
-    async def is_right(number):
-        return await scope.query(f"TIM:SCAL {number};TIM:SCAL?") == str(number)
-
-    async with open_instrument((wire := Oscilloscope().wire).connect) as scope:
-        await check_answers(wire, faults, is_right)
+async def test_a_bath_that_never_gets_there_ends_the_sweep(lab):
+    with pytest.raises(trio.TooSlowError):
+        await lab.sweep(temperatures=[24, 90])
+    assert lab.is_off and len(column(lab.path, "amps")) == 3
 
 
-@pytest.mark.real_time
-async def test_a_block_of_ten_megabytes_over_tcp(nursery):
-    async def carry(source, sink):
-        async for data in source:
-            await sink.send_all(data)
+async def test_a_restart_ends_the_sweep_and_no_wrong_row_is_logged(lab, nursery, caplog):
+    async def restart_after_a_row():
+        while not (lab.path.exists() and column(lab.path, "amps")):
+            await trio.sleep(0.01)
+        lab.meter.restart()
 
-    async def serve():
-        async with listener, await listener.accept() as client:
-            instrument = await Oscilloscope().wire.connect()
-            async with trio.open_nursery() as both_ways:
-                both_ways.start_soon(carry, instrument, client)
-                await carry(client, instrument)
-                both_ways.cancel_scope.cancel()
+    nursery.start_soon(restart_after_a_row)
+    with pytest.raises(Halted, match="lost its settings"):
+        await lab.sweep()
+    assert lab.is_off and column(lab.path, "amps") == ["0.001"]
 
-    [listener] = await trio.open_tcp_listeners(0, host=HOST)
-    nursery.start_soon(serve)
-    async with open_instrument(TCP(*listener.socket.getsockname()), watchdog=30) as scope:
-        assert await scope.query_block("CURV?") == WAVEFORM
-        assert await scope.query("TIM:SCAL?") == "0.001"
+
+async def test_a_command_to_switch_off_that_is_lost_is_sent_again(lab):
+    lab.meter.wire.inject(Deaf(), when=b"OUTP OFF".__eq__)
+    lab.meter.wire.inject(Deaf(), when=b"OUTP OFF".__eq__)
+    with pytest.raises(CommandError, match="still on"):
+        await lab.sweep()
+    assert lab.is_off
+
+
+def test_both_end_off_and_each_row_is_right_whatever_happens(tmp_path, caplog):
+    numbers = itertools.count()
+
+    async def scenario(trial):
+        lab = Lab(tmp_path / f"{next(numbers)}.csv")
+        trial.inject_faults(lab.meter.wire)
+        trial.inject_faults(lab.bath.wire, faults(max_seconds=1.9) | st.just(Deaf()))
+        with trial.cancellable(), suppress(CommandError, ExceptionGroup):
+            await lab.sweep()
+        assert lab.is_off
+        amps = column(lab.path, "amps")
+        assert amps == ["0.001", "0.002", "0.003"][: len(amps)]
+
+    explore(scenario, runs=60, seed=0)
