@@ -9,11 +9,12 @@ from trio_commands._common.alarm import Alarm
 from trio_commands._common.timers import Timers
 from trio_commands._processor.rules.job import Job, logger
 
-GRACE = 0.1  # How long a body may take to unwind after its watchdog, before it is named.
+# Seconds that a body may take to unwind after its watchdog, before a warning is logged.
+GRACE = 0.1
 
 
 class Deadlines:
-    """One alarm for a whole processor: a timer for each command would double its cost."""
+    """One alarm for a whole processor: a timer for each command would double a command's cost."""
 
     def __init__(self) -> None:
         self.alarm = Alarm(shield=True)
@@ -36,7 +37,7 @@ class Deadlines:
         self._waiting.cancel(job)
 
     def late_jobs(self, now: float) -> Iterator[Job]:
-        """Those whose `start_within` is up."""
+        """The waiting jobs whose `start_within` is up."""
         for job in self._waiting.pop_due(now):
             if job.is_waiting and job.deadline <= now:
                 yield job
@@ -46,7 +47,8 @@ class Deadlines:
         """Warn, once, of each job that is still running well after its watchdog."""
         due = max(self._next_watchdog, self._stalled_at) + GRACE
         if now > due + GRACE / 2 and self._stalled_at < self._next_watchdog:
-            self._stalled_at, due = now, now + GRACE  # Nobody has had a chance to unwind yet.
+            # The loop was blocked, so no body has had a chance to unwind yet.
+            self._stalled_at, due = now, now + GRACE
         if now < due:
             self.ring_by(due)
             return

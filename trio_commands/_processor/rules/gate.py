@@ -1,4 +1,4 @@
-"""What stands between one command and the next: settling, then recovery."""
+"""What stands between one command and the next: a rest, called settling, and then recovery."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ class Recovery:
 
     def __init__(self, queue: Queue, deadline: float) -> None:
         self.id = new_id()
-        self.queue = queue  # Of the jobs that wait for it.
+        self.queue = queue  # The jobs that wait for this recovery.
         self.timer = trio.CancelScope(deadline=deadline)
         self.is_abandoned = False
-        self.held_for = 0.0  # Seconds for which urgent commands have held it up.
+        self.held_for = 0.0  # Seconds for which urgent commands have held up this recovery.
         self._held_at: float | None = None
         self._deadline = deadline
 
@@ -44,16 +44,17 @@ running_recovery: ContextVar[Recovery | None] = ContextVar("running_recovery", d
 
 
 class Gate:
-    """One for each processor: a device needs its rest and its recovery at any depth of nesting."""
+    """All levels share one gate, since a device needs rest and recovery at any depth of nesting."""
 
     def __init__(self, recover: Callable[[], object] | None, recover_timeout: float) -> None:
         self.recover = recover
         self.recover_timeout = recover_timeout
         self.needs_recovery = False
         self.recoveries = 0
-        self.recovery: Recovery | None = None  # The one that is running.
-        self.settled_at: float | None = None  # None once that time has been seen to pass.
-        self._rested_at = -inf  # The part of that which follows commands.
+        self.recovery: Recovery | None = None  # The recovery that is running.
+        # Nothing starts before this time. Reset to None once the scheduler has seen the time pass.
+        self.settled_at: float | None = None
+        self._rested_at = -inf  # The end of `delay_before_next`, which `hold_until` cannot shorten.
 
     def is_settling(self, now: float) -> bool:
         return self.settled_at is not None and now < self.settled_at
@@ -72,7 +73,8 @@ class Gate:
         self.needs_recovery = self.recover is not None
 
     def begin_recovery(self, queue: Queue, now: float) -> Recovery:
-        self.needs_recovery = False  # Now, so that a request made during the recovery counts.
+        # Cleared at the start, so that a `require_recovery` during this recovery still counts.
+        self.needs_recovery = False
         self.recoveries += 1
         self.recovery = Recovery(queue, now + self.recover_timeout)
         return self.recovery

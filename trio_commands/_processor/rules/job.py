@@ -1,8 +1,11 @@
 """One use of a command: its phase, its watchdog, and the signals that race to end it.
 
-The first signal sets `verdict`, and later ones are ignored. `state`, which users see, follows when
-the body has unwound. All this is kept out of `Command`, so that a subclass may use any attribute
-names that it likes, and so that a pool renews a command by giving it a new job.
+A *signal* here is anything that can end the job: a return, an error, a timeout, `finish`, `cancel`
+or `abort`. The first signal sets `verdict`, and later signals are ignored. `state`, which users
+see, follows when the body has unwound.
+
+These fields are kept out of `Command` for two reasons. A subclass may then use any attribute names
+that it likes, and a pool can renew a command by giving it a new job.
 """
 
 from __future__ import annotations
@@ -39,10 +42,10 @@ Listener = Callable[[Any], object]
 
 
 class Phase(enum.Enum):
-    """Where a job is. It only moves down this list, unless a submission is undone."""
+    """Where a job is. A job only moves down this list, unless a submission is undone."""
 
     NEW = enum.auto()
-    SUBMITTED = enum.auto()  # It has an owner, but may still be on its way from another thread.
+    SUBMITTED = enum.auto()  # Has an owner, but may still be on its way from another thread.
     WAITING_FOR_ROOM = enum.auto()
     QUEUED = enum.auto()
     DROPPED = enum.auto()  # Ended, never started.
@@ -68,14 +71,14 @@ class Owner(Protocol):
 
 
 class Failure(NamedTuple):
-    """An error with its first traceback, so that raising it many times does not lengthen that."""
+    """An error and its first traceback, so that the traceback does not grow with each raise."""
 
     error: BaseException
     traceback: TracebackType | None
 
 
 class Cancellation(NamedTuple):
-    """Stands for an error until it is wanted, since few ever ask a cancelled command why."""
+    """A cancellation whose error is made only on demand, since few callers ever ask for it."""
 
     how: str
     kind: type[CommandCancelled] = CommandCancelled
@@ -108,25 +111,27 @@ class Job:
         "verdict",
         "wakeup",
     )
-    ahead: Any  # With `behind`, its neighbours in a RankedList.
+    ahead: Any  # `ahead` and `behind` are the job's neighbours in a RankedList.
     behind: Any
     result: Any  # Set with the verdict: the value, a Failure or a Cancellation.
-    since: float  # When it was queued, if the owner cares; then when its watchdog was armed.
+    since: float  # When the watchdog was armed. Before that, on a device, when the job was queued.
 
     def __init__(
         self, command: Any, options: Options, owner: Any, level: Any, context: Context | None
     ) -> None:
         self.command = command  # Dropped after success, to leave no reference cycle.
         self.options = options
-        self.owner: Owner = owner  # None while it is NEW.
-        self.level = level  # The owner's record of where it is nested.
+        self.owner: Owner = owner  # None while the job is NEW.
+        self.level = level  # The `Level` that the job was submitted to.
         self.context = context  # None for a job that runs in its caller's task.
         self.phase = NEW if owner is None else SUBMITTED
         self.state = PENDING
         self.verdict: State | None = None
-        self.sent: tuple[State, Any] | None = None  # A signal, perhaps still in the mail.
+        # A cancel or an abort that the Trio thread may not have acted on yet.
+        self.sent: tuple[State, Any] | None = None
         self.late_outcome: outcome.Outcome[Any] | None = None
-        self.deadline = inf  # To start by, while it waits; the watchdog's, while it executes.
+        # When `start_within` runs out or, once the job executes, when its watchdog does.
+        self.deadline = inf
         self.scope: CancelScope | None = None
         self.wakeup: Wakeup | None = None
         self.listeners: dict[object, Listener] | None = None
@@ -182,7 +187,7 @@ class Job:
     # The watchdog
 
     def arm(self) -> CancelScope:
-        """A fresh watchdog, to be entered at once."""
+        """Start the watchdog afresh. The caller must enter the returned scope at once."""
         options, owner = self.options, self.owner
         seconds = options.watchdog if options.watchdog < options.time_limit else options.time_limit
         self.since = now = owner.now()
@@ -217,7 +222,7 @@ class Job:
     # The race of signals
 
     def decide(self, verdict: State, result: object) -> bool:
-        """Offer a verdict; True if it won. A watchdog that is due goes first, even in a tie."""
+        """Offer a verdict, and return whether it won. A watchdog that is due wins, even a tie."""
         if self.verdict is not None:
             return False
         if self.is_overdue():
@@ -228,7 +233,7 @@ class Job:
         return True
 
     def final_verdict(self) -> State:
-        """Its body has unwound. If nothing has ended it, then its watchdog's scope did."""
+        """The verdict once the body has unwound. With no other signal, the watchdog ended it."""
         if self.verdict is None:
             self.verdict, self.result = WATCHDOG, self.timeout()
         return self.verdict
@@ -270,7 +275,7 @@ class Job:
 
 
 def subscribe(subscribers: dict[object, Any], fn: object) -> Callable[[], None]:
-    """Add `fn`, perhaps for a second time, and return what removes it."""
+    """Add `fn`, perhaps for a second time, and return a function that removes it."""
     ticket = object()
     subscribers[ticket] = fn
 

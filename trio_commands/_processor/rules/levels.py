@@ -20,7 +20,7 @@ from trio_commands._processor.rules.queue import Queue
 
 
 class Turn:
-    """The right to run. It outlasts its holder for as long as anything is nested in it."""
+    """The right to run. A turn outlasts its holder for as long as any job is nested in it."""
 
     __slots__ = (
         "earlier",
@@ -34,20 +34,20 @@ class Turn:
         "skips_recovery",
         "task",
     )
-    skips_recovery: bool  # Set if it is urgent.
+    skips_recovery: bool  # Set only if the holder is urgent.
 
     def __init__(
         self, holder: Job | Recovery, level: Level, task: Task, held: dict[Task, Turn], is_own: bool
     ) -> None:
-        """Take a turn. `is_own` says that the task is a worker, with nothing else to its name."""
+        """Take a turn. `is_own` means a worker's task, which has no other turn and no nursery."""
         self.holder = holder
         self.level = level
         self.task: Task | None = task  # None once the holder has ended.
-        self.earlier = None if is_own else held.get(task)  # One that the task held already.
+        self.earlier = None if is_own else held.get(task)  # The task's previous turn, if any.
         self.older_nurseries = 0 if is_own else len(task.child_nurseries)
         self.inner: Level | None = None
         self.is_cleanup = False  # In `recover` or `on_cancel`, which a halt lets through.
-        self.job_token: Any = None  # With `id_token`, restores the holder's contextvars.
+        self.job_token: Any = None  # The two tokens restore the task's contextvars.
         self.id_token: Any = None
         held[task] = self
         level.turns[self] = None
@@ -58,7 +58,7 @@ class Turn:
         return self.inner
 
     def _inherited(self) -> Options:
-        """The defaults for nested commands, which are urgent or read-only if this one is."""
+        """The defaults for nested commands, which are urgent or read-only if the holder is."""
         holder = self.holder
         defaults = (holder.level if isinstance(holder, Job) else self.level).defaults
         if holder.options.urgent:
@@ -68,7 +68,7 @@ class Turn:
 
 
 class Level:
-    """A queue, and the turns that its jobs take. `outer` is None for the top one."""
+    """A queue, and the turns that its jobs take. `outer` is None for the top level."""
 
     def __init__(
         self, defaults: Options, slots: float, capacity: float, outer: Turn | None = None
@@ -80,7 +80,7 @@ class Level:
         self.outer = outer
         self.turns: dict[Turn, None] = {}
         self.reservation: Turn | None = None
-        self.served = 0  # Higher than that of another level, if one of its jobs started later.
+        self.served = 0  # Orders the levels by their latest start, so that they can alternate.
         self.in_recovery: bool = False
         self.skips_recovery: bool = False
         if outer is not None:
@@ -97,21 +97,21 @@ class Level:
         return not self.turns and not self.queue.size
 
     def enclosing_turns(self) -> Iterator[Turn]:
-        """From the innermost outwards."""
+        """The turns that this level is nested in, from the innermost outwards."""
         level = self
         while (turn := level.outer) is not None:
             yield turn
             level = turn.level
 
     def all_turns(self) -> Iterator[Turn]:
-        """At this level and below, each before those in it. Works from any thread."""
+        """The turns at this level and below, outer before inner. Works from any thread."""
         for turn in list(self.turns):
             yield turn
             if (inner := turn.inner) is not None:
                 yield from inner.all_turns()
 
     def oldest_innermost(self) -> Level:
-        """The level that is reached by entering the oldest turn, for as long as there is one."""
+        """Go down through the oldest turn of each level, and return the last level reached."""
         level = self
         while level.turns and (inner := next(iter(level.turns)).inner) is not None:
             level = inner
@@ -123,18 +123,18 @@ class Level:
                 yield job
 
     def keeps_out(self, job: Job) -> bool:
-        """Whether this job of its own has to wait for a reservation to end."""
+        """Whether a job of this level has to wait for a reservation to end."""
         return self.reservation is not None and not (job.options.read_only or job.options.urgent)
 
     def host(self) -> Level:
-        """Where its jobs take their turns: here or, past reservations, inside the last of them."""
+        """Where this level's jobs take their turns: here, or inside the innermost reservation."""
         level = self
         while (turn := level.reservation) is not None and _takes_guests(turn):
             level = turn.open_inner()
         return level
 
     def sharers(self) -> Iterator[Level]:
-        """This level, and those whose `host` it is."""
+        """This level, and the outer levels whose jobs come here as guests."""
         yield self
         for turn in self.enclosing_turns():
             if not _takes_guests(turn):
@@ -148,9 +148,11 @@ def _takes_guests(turn: Turn) -> bool:
 
 
 def turn_around(task: Task, held: dict[Task, Turn]) -> Turn | None:
-    """The innermost turn that this task holds, or whose holder opened a nursery that it is in.
+    """The innermost turn that this task is inside, if any.
 
-    A contextvar could not tell: a task started in an outside nursery would inherit it.
+    A task is inside a turn if it holds the turn, or runs in a nursery that the turn's holder
+    opened. A contextvar could not tell, since a task started in an outside nursery would inherit
+    the contextvar too.
     """
     turn = held.get(task)
     while turn is None and (nursery := task.parent_nursery) is not None:

@@ -16,10 +16,11 @@ _KINDS = {state: EventKind[state.name] for state in State}
 
 
 class Publisher:
-    """One for each processor.
+    """Makes and announces the transitions of one processor's jobs.
 
-    A listener learns of a transition by reading `command.state`. So a transition that a listener
-    causes must wait for the round to end, or later listeners would never see the earlier state.
+    In a *round*, every listener hears of one transition, and learns the new state by reading
+    `command.state`. So a transition that a listener causes must wait for the round to end, or later
+    listeners would never see the earlier state.
     """
 
     def __init__(self) -> None:
@@ -27,7 +28,8 @@ class Publisher:
         self.observers: dict[object, Observer] = {}
         self.counts = dict.fromkeys(State, 0)
         self.may_be_heard = False  # Stays true for one round after the last subscriber has left.
-        self.pass_on: Callable[[BaseException], None] = reraise  # A listener's SystemExit, say.
+        # Called with what a listener raises that is no `Exception`, such as `SystemExit`.
+        self.pass_on: Callable[[BaseException], None] = reraise
         self._backlog: deque[tuple[Context, Job, State, Job | None]] = deque()
         self._in_round = False
         self._escaping: BaseException | None = None
@@ -43,7 +45,11 @@ class Publisher:
     def publish(
         self, job: Job, state: State, replaces: Job | None = None, tell: bool = True
     ) -> None:
-        """Make a transition. One that somebody must hear of comes back here, from its round."""
+        """Make a transition.
+
+        If anyone may be listening, the transition gets a round. The round then calls this method
+        again, with `tell=False`, to change the state.
+        """
         if (self.may_be_heard or job.listeners) and tell:
             self._hold_rounds(job, state, replaces)
         elif state is not PENDING:
@@ -64,7 +70,7 @@ class Publisher:
         for observer in tuple(self.observers.values()):
             try:
                 call_observer(observer, event)
-            except BaseException as error:  # The rest must still hear.
+            except BaseException as error:  # The other observers must still be called.
                 self._escaping = error
         if self._escaping is not None and not self._in_round:
             self._let_escape(self._escaping)
@@ -104,7 +110,7 @@ class Publisher:
                 try:
                     if ticket in audience:
                         call_listener(listener, command)
-                except BaseException as error:  # The rest must still hear.
+                except BaseException as error:  # The other listeners must still be called.
                     self._escaping = error
 
 

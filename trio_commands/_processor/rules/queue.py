@@ -1,8 +1,8 @@
 """The jobs that wait at one level: their order, the room for them, and their keys.
 
-A job for which there is no room waits outside, first in, first out. It is not accepted yet, so
-nobody has heard of it. A key names at most one job, inside or outside, which is why an older job
-can never replace a newer one.
+A job for which there is no room waits outside, first in, first out. Such a job is not accepted yet,
+so no listener has heard of it. A key names at most one job, inside or outside, which is why an
+older job can never replace a newer job.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Submitter(NamedTuple):
 class Queue:
     """Iterating gives the accepted jobs, in order, and `size` counts them.
 
-    `first` is the first of them, leaving out those that were passed over for a standing obstacle.
+    `first` is the first accepted job, leaving out the jobs that an obstacle still holds up.
     """
 
     def __init__(self, capacity: float) -> None:
@@ -45,11 +45,11 @@ class Queue:
         return iter(merge(passed, self._fresh, key=lambda job: job.options.rank))
 
     def everyone(self) -> list[Job]:
-        """Those outside come first, so that cancelling in this order admits nobody."""
+        """All the jobs. Jobs outside come first, so that cancelling in this order admits none."""
         return [*self._outside, *self]
 
     def pass_over(self, job: Job, obstacle: Hashable) -> None:
-        """Leave the first job out of `first` until `lift(obstacle)`. It keeps its place."""
+        """Leave the first job out of `first` until `lift(obstacle)`. The job keeps its place."""
         if job not in self._passed.places:
             self._fresh.remove(job)
         self._passed.add(job, obstacle)
@@ -63,14 +63,14 @@ class Queue:
         return (self.size < self.capacity and not self.submitters) or self._lets_in(job)
 
     def _lets_in(self, job: Job) -> bool:
-        """Even when full: if it is urgent, preempts, or takes the place of another."""
+        """Whether a full queue takes the job: it is urgent, preempts, or replaces a queued job."""
         if job.options.rank[0] < 0:
             return True
         rival = self._by_key.get(_key(job))
         return rival is not None and rival.phase is QUEUED
 
     def join(self, job: Job) -> Job | None:
-        """Accept a job. Returns the one with the same key, which the caller must end."""
+        """Accept a job. Returns the older job with the same key, which the caller must end."""
         rank = job.options.rank
         rival = None if job.options.key is None else self._take_key(job)
         if rival is None or rival.phase is not QUEUED or rival.options.rank != rank:
@@ -130,5 +130,5 @@ class Queue:
 
 
 def _key(job: Job) -> Hashable:
-    """Urgent jobs have keys of their own: they cancel no other, and no other cancels them."""
+    """Urgent jobs have separate keys, so that an urgent and an ordinary job never share a key."""
     return job.options.key, job.options.urgent

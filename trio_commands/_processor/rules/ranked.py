@@ -12,7 +12,7 @@ from trio_commands._processor.rules.options import Rank
 
 
 class _Lane:
-    """Closes a ring: the first job is behind it, and the last is ahead of it."""
+    """The head of one rank's ring of jobs. `behind` is the first job, and `ahead` is the last."""
 
     __slots__ = ("ahead", "behind")
 
@@ -22,7 +22,7 @@ class _Lane:
 
 
 class RankedList:
-    """Each rank has a lane, which is a ring linked through the jobs themselves.
+    """The jobs of each rank form a ring, which is linked through the jobs themselves.
 
     So a job joins, leaves or takes another's place in O(1), and costs no memory beyond its own.
     """
@@ -75,7 +75,8 @@ class RankedList:
         return None
 
     def _open_lane(self, rank: Rank) -> _Lane:
-        if len(self._lanes) > 2 * self._size + 8:  # Empty lanes pile up below a busy one.
+        # `_find_first` never reaches the empty rings behind a busy rank, so drop them here.
+        if len(self._lanes) > 2 * self._size + 8:
             self._lanes = {r: lane for r, lane in self._lanes.items() if lane.behind is not lane}
             self._ranks = sorted(self._lanes)
         heappush(self._ranks, rank)
@@ -90,8 +91,9 @@ _Entry = tuple[_Place, int, Job, Hashable]  # A place, a tie-breaker, the job, a
 class PassedOver:
     """The jobs that reached the front while an obstacle was in their way. They keep their order.
 
-    When an obstacle is lifted, only its first job comes back, and that one fetches the next when
-    it leaves. So an obstacle that comes and goes costs the same however many jobs it holds up.
+    When an obstacle is lifted, only its first job comes back. The next job comes back when that
+    first job leaves. So an obstacle that comes and goes costs the same, however many jobs it holds
+    up.
     """
 
     def __init__(self) -> None:
@@ -102,7 +104,7 @@ class PassedOver:
         self._removals = 0
 
     def first(self) -> Job | None:
-        """The first of those that have come back."""
+        """The first of the jobs that have come back."""
         while self._back:
             if self._is_current(entry := self._back[0]):
                 return entry[2]
@@ -111,7 +113,7 @@ class PassedOver:
         return None
 
     def add(self, job: Job, obstacle: Hashable) -> None:
-        """Hold up a new job, or the one that `first` gave."""
+        """Hold up a new job, or the job that `first` returned."""
         if job not in self.places:
             self.places[job] = job.options.rank, next(self._tickets)
         elif (earlier := heappop(self._back)[3]) != obstacle:
@@ -119,7 +121,7 @@ class PassedOver:
         heappush(self._held.setdefault(obstacle, []), self._entry(job, obstacle))
 
     def insert(self, job: Job, like: Job) -> None:
-        """Give a job the place of another. Its own obstacle shows when it is looked at."""
+        """Give `job` the place of `like`. The scheduler finds the new job's obstacle later."""
         self.places[job] = self.places[like]
         heappush(self._back, self._entry(job, None))
 
@@ -130,7 +132,7 @@ class PassedOver:
                 del self._held[obstacle]
 
     def remove(self, job: Job) -> None:
-        """Its entry stays in a heap until it surfaces, or until most entries are like that."""
+        """The job's entry stays in its heap until it reaches the top, or most entries are stale."""
         del self.places[job]
         self._removals += 1
         if self._removals > len(self.places):

@@ -1,20 +1,22 @@
 """Who may start. All the rules are here, and nothing here awaits.
 
-Each level has a queue, ordered by rank: urgent jobs, then preempting ones, then by priority, then
-first in, first out. Only the first job of a queue can start. Before it does:
+Each level has a queue, ordered by rank: urgent jobs, then preempting jobs, then by priority, then
+first in, first out. Only the first job of a queue can start, and four rules can hold that job back:
 
-1. It is *passed over*, and keeps its place, while its group is blocked and it is not nested in
-   an urgent job, or while its level is reserved and it is neither read-only nor urgent.
-2. It needs a *turn*. The top level has `concurrency` of them, and a nested level has one. A pause
-   holds the top level, except for urgent and preempting jobs. A job that passes a reservation
-   takes its turn inside that, and alternates with the reservation's own.
-3. It waits at the *gate*: for settling, and then for recovery.
-4. Exclusive blocks, reservations and recovery need the *whole processor*. They wait for all else
-   to end, or to wait for the same. While one of them runs, or an urgent job does, only what is
-   nested in it can start.
+1. The job is *passed over*, and keeps its place, in two cases. Its group is blocked, and the job is
+   not nested in an urgent job. Or its level is reserved, and the job is neither read-only nor
+   urgent.
+2. The job needs a *turn*. The top level has `concurrency` turns, and a nested level has one. A
+   pause holds the top level, except for urgent and preempting jobs. A job that passes a reservation
+   is a *guest*: it takes its turn inside the reservation, and alternates with the reservation's own
+   jobs.
+3. The job waits at the *gate*: for settling (the rest after a command), and then for recovery.
+4. Exclusive blocks, reservations and recovery need the *whole processor*. They wait until every
+   other job has ended, or is also waiting for the whole processor. While one of these three runs,
+   or an urgent job does, only the jobs nested in it can start.
 
-When its `start_within` is up, an ordinary job ends. An urgent one is *forced*: it skips all four
-rules, and waits only for another urgent job.
+When its `start_within` is up, an ordinary job ends. An urgent job is *forced* instead: it skips all
+four rules, and waits only for another urgent job.
 
 A halt cancels, and then refuses, every job that is not urgent, read-only or part of a cleanup.
 
@@ -73,14 +75,14 @@ _WITH_PROCESSOR = Cancellation("was cancelled, as its processor closed")
 
 
 class Supervisor(Protocol):
-    """A device. It blocks groups of jobs, and asks for recovery itself, when it needs one."""
+    """A device. A supervisor can block groups of jobs, and itself decides when recovery is due."""
 
     def is_blocked(self, group: Hashable) -> bool: ...
     def refusal(self, group: Hashable) -> Exception | None: ...
 
 
 class Halt:
-    """One call of `halt`. It holds from the moment that it exists, on whichever thread."""
+    """One call of `halt`. The halt is in force at once, whichever thread made the call."""
 
     def __init__(self, reason: str | None) -> None:
         self.id = new_id()
@@ -110,23 +112,24 @@ class Scheduler:
         self.at_rest = Broadcast()  # Woken when nothing runs, and nothing can start.
         self.label = ""  # What the messages of errors begin with, such as a device's name.
         self.is_paused = False
-        self.is_closing = False  # Then a recovery ends as soon as no job waits for it.
+        self.is_closing = False  # While closing, a recovery ends as soon as no job waits for it.
         self.current_halt: Halt | None = None
         self.held: dict[Task, Turn] = {}  # The innermost turn of each task that holds any.
         self._supervisor = supervisor
-        self._halt_lock = threading.RLock()  # So that clearing one halt cannot wipe out the next.
+        self._halt_lock = threading.RLock()  # Keeps `_clear` from wiping out a newer halt.
         self._may_pause = True
-        self._sole: list[Turn] = []  # Those that hold the whole processor, the latest last.
+        self._sole: list[Turn] = []  # The turns that hold the whole processor, oldest first.
         self._nested: dict[Level, None] = {}  # The nested levels in which jobs may be waiting.
-        self._held_up: dict[Level, None] = {}  # Where to look when something shared has changed.
-        self._top_exclusives: set[Job] = set()  # With the next, the exclusive jobs that wait.
+        self._held_up: dict[Level, None] = {}  # The levels whose first job had to wait.
+        # The exclusive jobs that are waiting, at the top level and at nested levels.
+        self._top_exclusives: set[Job] = set()
         self._nested_exclusives: set[Job] = set()
         self._starts = itertools.count(1)
 
     # The rules
 
     def next_in(self, level: Level) -> Job | None:
-        """The first job of a level that nothing passes over."""
+        """The level's first job that has no obstacle. Jobs ahead of it are passed over."""
         queue = level.queue
         if self._supervisor is not None or level.reservation is not None:
             while queue.first is not None and (obstacle := self._obstacle(queue.first)) is not None:
@@ -142,7 +145,7 @@ class Scheduler:
         return _RESERVATION if job.level.keeps_out(job) else None
 
     def action_for(self, job: Job) -> Action:
-        """For the job that `next_in` gave."""
+        """Apply rules 2 to 4 to the job that `next_in` returned."""
         options, level, gate = job.options, job.level, self.gate
         if options.is_forced:
             return WAIT if self._is_beside_urgent(level) else START
@@ -165,7 +168,11 @@ class Scheduler:
         return urgent is not None and urgent not in level.enclosing_turns()
 
     def _gives_way(self, job: Job, host: Level) -> bool:
-        """To what has the whole processor, waits for it, or shares a reservation's turn."""
+        """Whether the job must let other work go first.
+
+        That work holds the whole processor, or waits for the whole processor, or is next in line
+        for the turn that a reservation shares with its guests.
+        """
         if not self._sole:
             return host is self.top and not job.options.urgent
         if self._sole[-1] not in host.enclosing_turns():
@@ -180,12 +187,14 @@ class Scheduler:
     def _is_alone(self, level: Level) -> bool:
         """Whether the whole processor can go to this level.
 
-        Commands that all wait for it in their nested levels get it one by one, oldest first.
+        If every running command has a nested job that waits for the whole processor, those jobs get
+        the processor one by one, starting in the oldest command.
         """
         if level.turns or level is self.top or self._sole:
             return not level.turns
         return self.top.oldest_innermost() is level and all(
-            map(self._waits_for_whole, reversed(self.top.turns))  # The newest is least likely to.
+            # The newest turn is the likeliest to fail this test.
+            map(self._waits_for_whole, reversed(self.top.turns))
         )
 
     def _waits_for_whole(self, turn: Turn) -> bool:
@@ -203,7 +212,7 @@ class Scheduler:
     # Waking the task that has to act
 
     def wake(self, level: Level | None = None) -> None:
-        """After a change at one level or, with None, after one that may concern them all."""
+        """Wake the tasks that can act after a change at `level`. None stands for any level."""
         if level is None or self._sole or self._nested_exclusives or self.gate.needs_recovery:
             for each in self._concerned_by(level):
                 self._wake_next(each)
@@ -215,10 +224,11 @@ class Scheduler:
             self.at_rest.wake()
 
     def _concerned_by(self, changed: Level | None) -> dict[Level, None]:
-        """Not all levels, or each change would cost as much as there are commands running.
+        """The levels at which a job may be able to start after a change.
 
-        A change at one level can also free the top, the one that is next to get the whole
-        processor, and those that share a reservation.
+        A change at one level can also free the top level, the level that is next to get the whole
+        processor, and the levels that share a reservation. Looking at every level instead would
+        make each change cost time in proportion to the number of running commands.
         """
         if changed is None:
             levels, self._held_up = self._held_up, {}
@@ -238,7 +248,7 @@ class Scheduler:
             if job.options.urgent or not job.options.is_exclusive:
                 self._held_up[level] = None
             return
-        # A worker recovers the top level, so that an impatient caller cannot cut that short.
+        # A worker runs the top level's recovery, so that cancelling a caller cannot cut it short.
         if job.wakeup is None or (action is RECOVER and level is self.top):
             self.wake_worker()
         else:
@@ -268,13 +278,13 @@ class Scheduler:
         if not job.options.urgent:
             job.signal(WATCHDOG, job.timeout())
             return
-        if job.options.is_forced:  # It waits for another urgent job, and keeps its place.
+        if job.options.is_forced:  # The job waits for another urgent job, and keeps its place.
             return
         queue = job.level.queue
         queue.leave(job)
         job.options, job.deadline = job.options.replaced(is_forced=True), inf
         queue.join(job)
-        if job.scope is not None:  # Its own task is in a nested recovery.
+        if job.scope is not None:  # The job's own task is running a nested recovery.
             job.scope.cancel()
         self.wake(job.level)
 
@@ -285,7 +295,7 @@ class Scheduler:
         return self.top if turn is None else turn.open_inner()
 
     def may_skip_queue(self, job: Job) -> bool:
-        """If it can start now and nobody would hear of it, joining the queue changes nothing."""
+        """Whether the job can start now, with no listener or observer to see it in the queue."""
         level, options = job.level, job.options
         is_ordinary = options.group is None and level.reservation is None
         return (
@@ -296,10 +306,11 @@ class Scheduler:
         )
 
     def try_submit(self, job: Job) -> bool:
-        """Accept a job, or refuse it for a halt. False if there is no room for it."""
+        """Accept a job, or refuse it for a halt. False if the queue has no room for the job."""
         if self.current_halt is not None and self._cancel_if_halted(job):
             return True
-        if self.is_paused and interruptions_in(sys.exception()):  # Nobody resumes for this cleanup.
+        # This job is cleanup after Ctrl-C or an exit, and nobody would call `resume` for it.
+        if self.is_paused and interruptions_in(sys.exception()):
             job.options = job.options.replaced(passes_pause=True)
         if not job.level.queue.has_room_for(job):
             return False
@@ -322,7 +333,7 @@ class Scheduler:
             self.deadlines.watch_waiting(job)
 
     def _is_due(self, job: Job) -> bool:
-        """Whether it will start without any wait, which is what `start_within=0` asks."""
+        """Whether the job will start without any wait, which is what `start_within=0` asks."""
         level = job.level
         if job.phase is not QUEUED or (first := self.next_in(level)) is None:
             return False
@@ -359,7 +370,7 @@ class Scheduler:
         return self._top_exclusives if job.level is self.top else self._nested_exclusives
 
     def admit(self, level: Level) -> None:
-        """Let in those who wait for room."""
+        """Accept the jobs that wait for room, as far as there is room."""
         while (job := level.queue.next_to_admit()) is not None:
             submitter = level.queue.leave(job)
             assert submitter is not None
@@ -384,7 +395,11 @@ class Scheduler:
         self.admit(level)
 
     def may_still_start(self, job: Job) -> bool:
-        """End a job whose time is up, or that is halted or refused, if that is not yet known."""
+        """The last check before a start. Returns False if the job has ended instead.
+
+        The job's time may be up, or the job may have been cancelled, halted or refused, without the
+        scheduler having acted on that yet.
+        """
         if job.deadline != inf and self.now() >= job.deadline and not job.options.urgent:
             self.stop_waiting(job)
         if job.sent is not None:
@@ -404,7 +419,7 @@ class Scheduler:
     # Taking and ending turns
 
     def start(self, job: Job, task: Task) -> Turn:
-        """For a job whose action is START."""
+        """Give a turn to a job whose action is START."""
         level, options = job.level, job.options
         if job.phase is QUEUED:
             level.queue.leave(job)
@@ -421,7 +436,7 @@ class Scheduler:
         level, options, host = job.level, job.options, turn.level
         level.served = next(self._starts)
         if options.urgent:
-            # Recovery needs the whole processor, so none may begin in a job that is beside another.
+            # Recovery needs the whole processor, so it cannot run in a job that is beside another.
             is_beside = any(len(t.level.turns) > 1 for t in (turn, *host.enclosing_turns()))
             gave_up = self.gate.needs_recovery or self.gate.recovery is not None
             turn.skips_recovery = is_beside or gave_up
@@ -435,7 +450,7 @@ class Scheduler:
             self.wake(level)
 
     def end(self, job: Job, turn: Turn) -> None:
-        """Give up the turn of a job that has its verdict and has unwound, and publish that."""
+        """Give up the turn of a job that has its verdict and has unwound. Publish the verdict."""
         assert job.verdict is not None
         job.phase, job.scope = ENDED, None
         if job.verdict is not FINISHED and self._supervisor is None and not job.level.in_recovery:
@@ -451,12 +466,12 @@ class Scheduler:
         self.deadlines.ring_by(settled_at)
 
     def hold_back(self, until: float) -> None:
-        """Like settling, but a later call can shorten the wait."""
+        """Start nothing before `until`. Unlike `settle_for`, a later call can shorten the wait."""
         self.gate.hold_until(until)
         self.deadlines.ring_by(max(until, self.now()))
 
     def start_recovery(self, level: Level, task: Task) -> Turn:
-        """For a level whose first job's action is RECOVER."""
+        """Give a turn to a new recovery, for a level whose first job's action is RECOVER."""
         recovery = self.gate.begin_recovery(level.queue, self.now())
         turn = Turn(recovery, level.host(), task, self.held, is_own=False)
         turn.is_cleanup, level.served = True, next(self._starts)
@@ -470,7 +485,7 @@ class Scheduler:
         self._give_up(turn, by_worker=False)
 
     def fail_next(self, level: Level, cause: Exception) -> None:
-        """A failed recovery aborts the job that it was for, unless that is urgent."""
+        """A failed recovery aborts the job that waited for it. An urgent job starts instead."""
         job = self.next_in(level)
         if job is None or self._is_paused(job):
             logger.error("recovery failed, and no command was waiting for it", exc_info=cause)
@@ -489,13 +504,15 @@ class Scheduler:
         turn.task = None
         level = turn.level
         if turn.inner is None and level is self.top and not self._sole and not self._nested:
-            del level.turns[turn]  # The usual case: only the top can be waiting for it.
+            # The usual case: only top-level jobs can be waiting for the turn.
+            del level.turns[turn]
             # A worker looks for the next job by itself.
             if not by_worker and (level.queue.size or self.at_rest.sleepers):
                 self.wake(level)
         elif turn.inner is None or turn.inner.is_idle:
             self._release(turn)
-        # Else a guest still runs in it, or a task that `nursery.start` has moved out of it.
+        # Otherwise the turn stays until its inner level is idle. A guest still runs there, or a
+        # command of a task that `nursery.start` has moved out of the holder.
 
     def _release(self, turn: Turn) -> None:
         level, was_sole = turn.level, turn in self._sole
@@ -558,7 +575,7 @@ class Scheduler:
             self.trio_thread.call(self._clear, halt)
 
     def catch_up(self, job: Job) -> None:
-        """Apply to a running job what other threads have done to it, without waiting for mail."""
+        """Apply another thread's cancel, abort or halt to a running job, ahead of the mail."""
         if job.sent is not None:
             job.signal(*job.sent)
         self._cancel_if_halted(job)
@@ -568,11 +585,12 @@ class Scheduler:
         return halt is not None and self.halts(job) and job.cancel(halt.cancellation)
 
     def _sweep(self, halt: Halt) -> None:
-        if halt.has_swept or self.current_halt is None:  # A later one has come and gone.
+        # With no halt in force, a later halt has already been swept and cleared.
+        if halt.has_swept or self.current_halt is None:
             return
         halt.has_swept = True
         waiting = [job for level in (self.top, *self._nested) for job in level.queue.everyone()]
-        # Choose first: a listener may clear the halt, and that must save none of them.
+        # Choose the jobs first: a listener may clear the halt, and that must not spare any of them.
         halted = [job for job in (*waiting, *self.top.running_jobs()) if self.halts(job)]
         self._report_halt(EventKind.HALTED, halt)
         for job in halted:
@@ -590,7 +608,7 @@ class Scheduler:
         self.publisher.emit(Event(kind, halt.id, None, halt.reason, 0, self.now()))
 
     def close(self) -> None:
-        """Cancel all that is left, except what is urgent."""
+        """Cancel the remaining jobs, except urgent jobs."""
         self.is_closing = True
         self._cancel_for_close([*self.queue.everyone(), *self.running_at(self.top)])
         self.wake()
@@ -601,7 +619,7 @@ class Scheduler:
                 job.cancel(_WITH_PROCESSOR)
 
     def refuse_deadlock(self, task: Task, waiting_for: str, job: Job | None = None) -> None:
-        """Refuse a wait from inside a command, unless it is for a job that starts regardless."""
+        """Refuse a wait from inside a command, unless `job` can start beside that command."""
         turn = turn_around(task, self.held)
         if turn is not None and not (job is not None and starts_beside(job, turn.holder)):
             raise RuntimeError(deadlock_message(waiting_for))
