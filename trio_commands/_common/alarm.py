@@ -8,9 +8,10 @@ import trio
 
 
 class Alarm:
-    """An alarm only ever moves earlier, so it may ring for nothing.
+    """An alarm only ever moves earlier, so it may ring when nothing is due.
 
-    That makes setting it one comparison, where a timer for each deadline would cost microseconds.
+    In return, setting the alarm takes one comparison. A timer for each deadline would cost
+    microseconds.
     """
 
     def __init__(self, *, shield: bool = False) -> None:

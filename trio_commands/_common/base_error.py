@@ -1,4 +1,4 @@
-"""The base of all our errors, apart from the rest since code that knows no Trio needs it."""
+"""The base of all our errors. It has its own module, for code that must not import Trio."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ class CommandError(Exception):
 
     Args:
         message: What went wrong.
-        command: The `Command` concerned, or None if there is none, as in a chain. It is kept as
-            the attribute `command`.
+        command: The `Command` concerned, or None if there is none, as in a chain. The error
+            keeps this as its attribute `command`.
     """
 
     __module__ = "trio_commands"
@@ -31,6 +31,6 @@ class CommandError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A live command cannot leave its process, but its error may.
-        # `__init__` is not called again, since a subclass's may take other arguments than `args`.
+        # `__init__` is not called again, since a subclass may take other arguments than `args`.
         state = {**vars(self), "args": self.args, "command": None}
         return type(self).__new__, (type(self),), state

@@ -36,7 +36,7 @@ def is_awaitable(value: object) -> bool:
 
 def check_callable(role: str, fn: object) -> None:
     if type(fn) is CoroutineType:
-        fn.close()  # Or "never awaited" would follow, and hide the real message.
+        fn.close()  # Otherwise a "never awaited" warning would hide the real message.
         raise TypeError(
             f"{role} must be a function, not a coroutine object: "
             f"pass `{fn.__name__}` itself, not `{fn.__name__}(...)`"

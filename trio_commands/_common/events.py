@@ -1,4 +1,4 @@
-"""The seam through which processors and chains report what they do."""
+"""The `Event` records in which processors, devices and chains tell observers what they do."""
 
 from __future__ import annotations
 
@@ -44,14 +44,14 @@ class Admission(NamedTuple):
     """The detail of `PENDING`: what decides when the command may start.
 
     Attributes:
-        preempt: It cancels what runs, and goes next.
-        replaces: The id of the command with the same key, whose place it takes.
-        urgent: It was given `urgent=True`, or is nested in a command that was.
+        preempt: The command cancels the running commands, and goes next.
+        replaces: The id of the older command with the same key, which this command replaces.
+        urgent: The command was given `urgent=True`, or is nested in a command that was.
         read_only: The same, for `read_only=True`.
-        exclusive: It needs the whole processor, as `exclusive` and `reserve` do.
-        reserves: It is a `reserve` block.
-        out_of_order: It may pass others or be passed: it is a request to one tag of a device,
-            or was submitted to a paused processor during Ctrl-C.
+        exclusive: The command needs the whole processor, as `exclusive` and `reserve` do.
+        reserves: The command is a `reserve` block.
+        out_of_order: The command may pass others or be passed. Either it is a request to one tag of
+            a device, or it was submitted to a paused processor during Ctrl-C.
     """
 
     preempt: bool = False
@@ -89,9 +89,9 @@ class Event:
 
     Attributes:
         kind: What happened.
-        id: Names the thing that it happened to, uniquely in the process.
-        parent_id: The id of what that thing is nested in. For traffic, of its command.
-        name: The thing's name. For a halt, its reason.
+        id: The id of the subject, such as the command or step. It is unique in the process.
+        parent_id: The id of what the subject is nested in. For traffic, the id of its command.
+        name: The subject's name. For a halt, the reason.
         priority: A command's priority, else 0.
         time: When, on Trio's clock.
         detail: An `Admission`, a `Progress`, a `Traffic`, a `DeviceState`, the seconds of
@@ -115,7 +115,7 @@ chain_observers: ContextVar[tuple[Observer, ...]] = ContextVar("chain_observers"
 # Each device that opens in this context adds its name.
 opened_devices: ContextVar[set[str] | None] = ContextVar("opened_devices", default=None)
 
-# Each is called with every processor that opens in this Trio run.
+# Each hook is called with every processor that opens in this Trio run.
 opening_hooks: RunVar[tuple[Callable[[Any], object], ...]] = RunVar("opening_hooks", default=())
 
 
@@ -144,7 +144,7 @@ class observe:
         chain_observers.set((*chain_observers.get(), self._observer))
 
     def __exit__(self, *_: object) -> None:
-        # Not a token's reset, which would also undo the observers that were added since.
+        # Resetting the contextvar with a token would also remove the observers added since.
         observers = list(chain_observers.get())
         if self._observer in observers:
             observers.remove(self._observer)

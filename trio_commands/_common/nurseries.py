@@ -1,4 +1,4 @@
-"""A nursery that does not show in the errors that pass through it."""
+"""A nursery that does not wrap its body's error in an exception group."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from trio_commands._common.workarounds.interruptions import (
 class BareNursery:
     """Like `trio.open_nursery()`, but the body's error, cancellation and Ctrl-C come out bare.
 
-    The children's errors come in a group, unless `lone_child` says that the one child is the
-    work itself, and not something concurrent with it. A `patient` nursery lets its children
-    finish even if the body fails.
+    The children's errors come in a group. With `lone_child`, a single error does not: the only
+    child is the work itself, so there is no concurrency to report. A `patient` nursery lets its
+    children finish even if the body fails.
     """
 
     def __init__(self, *, lone_child: bool = False, patient: bool = False) -> None:
@@ -37,14 +37,14 @@ class BareNursery:
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> bool:
         # Only a cancellation goes through the nursery, whose scope may be the one to absorb it.
-        # Any other error is held back, as the nursery would wrap it, and copy it if it is a group.
+        # Any other error is held back, since the nursery would wrap the error, or copy a group.
         held = None
         if error is not None and not has_cancellation(error):
             held, kind, error = error, None, None
             if not (self._patient and isinstance(held, Exception)):
                 self._nursery.cancel_scope.cancel()
             if await self._is_stuck_after(held):
-                return False  # Trio will complain of it, but the program ends.
+                return False  # Trio will complain of the open nursery, but the program ends.
         try:
             absorbed = await self._manager.__aexit__(kind, error, None)
         except BaseExceptionGroup as group:
@@ -59,7 +59,8 @@ class BareNursery:
         try:
             reraise(escaping)
         finally:
-            del escaping, error, held  # The traceback holds this frame, so they would be a cycle.
+            # The traceback holds this frame, so these names would make a reference cycle.
+            del escaping, error, held
 
     async def _is_stuck_after(self, error: BaseException) -> bool:
         if not may_have_stranded_a_task(error):
@@ -70,7 +71,7 @@ class BareNursery:
     def _simplify(
         self, group: BaseExceptionGroup[BaseException], held: BaseException | None
     ) -> BaseException:
-        """Leave out the cancellations, if there is more: Trio raises them again by itself."""
+        """Drop the cancellations if there are other errors: Trio raises cancellations again."""
         errors = [e for e in group.exceptions if e is not held and not is_cancellation(e)]
         if not errors:
             return next(leaves(group)) if held is None else held
@@ -82,7 +83,10 @@ class BareNursery:
 
 
 async def wait_for_children(nurseries: list[trio.Nursery], seconds: float) -> None:
-    """For when a nursery's own wait will not do: it has no bound, and ends if it is abandoned."""
+    """Wait up to `seconds` for the nurseries' tasks to end.
+
+    A nursery's own wait has no time limit, and does not happen if the nursery is abandoned.
+    """
     with trio.move_on_after(seconds, shield=True):
         while any(nursery.child_tasks for nursery in nurseries):
             await trio.sleep(0.01)

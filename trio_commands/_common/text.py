@@ -1,10 +1,10 @@
-"""Users' text in our own."""
+"""Putting users' text safely into our messages."""
 
 from __future__ import annotations
 
 
 def printable(text: str) -> str:
-    """A name must not break its line, or speak to the terminal."""
+    """Escape unprintable characters, so that a name cannot break a line or control a terminal."""
     return text if text.isprintable() else "".join(map(_escaped, text))
 
 

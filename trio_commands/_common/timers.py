@@ -1,4 +1,4 @@
-"""Many things that are each due at some time. No clock here."""
+"""Many things that are each due at some time. The caller supplies the clock."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from math import inf
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
-MOST_STALE = 16  # Beyond one for each live timer.
+MOST_STALE = 16  # The heap may hold this many stale timers, plus one for each live timer.
 
 
 class Timers(Generic[T]):
@@ -18,7 +18,7 @@ class Timers(Generic[T]):
     def __init__(self) -> None:
         self.earliest = inf
         self._heap: list[tuple[float, int, T]] = []
-        self._live: dict[T, int] = {}  # The ticket of the timer that counts.
+        self._live: dict[T, int] = {}  # The ticket of each thing's current timer.
         self._tickets = itertools.count()
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""The one road from other threads to a Trio thread."""
+"""How other threads reach a Trio thread. Their calls wait in a queue, the *mail*."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ class TrioThread:
         self.now = trio.lowlevel.current_clock().current_time
         self.ident = get_ident()
         self.mail: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
-        self.is_flushing = False  # Then Trio itself may be the caller, and nothing may be raised.
+        # During a flush, Trio itself may be the caller, so nothing may be raised.
+        self.is_flushing = False
         self._token = trio.lowlevel.current_trio_token()
         self._flush_is_due = False
         self._pid = os.getpid()
@@ -50,7 +51,7 @@ class TrioThread:
 
     @enable_ki_protection
     def call(self, fn: Callable[..., object], *args: object) -> None:
-        """Call `fn` on the Trio thread: at once if this is it, else soon, and in order.
+        """Call `fn` on the Trio thread: at once from that thread, else soon and in order.
 
         Never blocks. After the run has ended, a call from another thread is dropped.
         """
@@ -58,7 +59,8 @@ class TrioThread:
             fn(*args)
             return
         self.mail.append((fn, args))
-        if not self._flush_is_due:  # Waking Trio is a system call, so one serves a whole burst.
+        # Waking Trio takes a system call, so a burst of calls shares one wake-up.
+        if not self._flush_is_due:
             try:
                 self._flush_is_due = True
                 self._token.run_sync_soon(self.flush)
@@ -79,7 +81,8 @@ class TrioThread:
                 fn(*args)
             finally:
                 self.is_flushing = False
-                self.mail.popleft()  # Only now, so that senders who count the mail miss nothing.
+                # Removed only after the call, so that a sender who counts the mail misses no job.
+                self.mail.popleft()
 
 
 _trio_thread: RunVar[TrioThread] = RunVar("trio_thread")
@@ -93,17 +96,17 @@ def current_trio_thread() -> TrioThread:
         return trio_thread
 
 
-# The thread that was given this context on purpose. Any thread may merely inherit it.
+# The thread that was given this context on purpose. Other threads may merely inherit the context.
 lent_to: ContextVar[int | None] = ContextVar("lent_to", default=None)
 
 
 def works_for_a_task() -> bool:
-    """Whether this thread is Trio's own, or a task waits for what it does."""
+    """Whether this thread is Trio's own, or does work that a task waits for."""
     if trio.lowlevel.in_trio_run() or lent_to.get() == get_ident():
         return True
     try:
         trio.from_thread.check_cancelled()
-    except RuntimeError:  # It is not one of Trio's worker threads.
+    except RuntimeError:  # This is not one of Trio's worker threads.
         return False
     except trio.Cancelled:
         pass

@@ -1,7 +1,7 @@
 """Yielding to the scheduler often enough to be fair, and no more: a yield costs microseconds.
 
 Code that needs to know whether an `await` really waited puts a mark of its own in
-`Task.custom_sleep_data` first. Trio documents that it clears that whenever it reschedules a task.
+`Task.custom_sleep_data` first. Trio documents that rescheduling a task clears that attribute.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ CATCH_UP_TICKS = 10
 
 
 async def let_others_catch_up() -> None:
-    """Yield until what has just happened has had time to pass from task to task."""
+    """Yield several times, so that a cancellation or an error can pass from task to task."""
     for _ in range(CATCH_UP_TICKS):
         await cancel_shielded_checkpoint()
 

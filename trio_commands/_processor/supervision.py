@@ -1,7 +1,7 @@
 """All that a device may do to its processor, beyond what users can.
 
 A device holds one `Supervision` of its processor, and a `Handle` on each command that makes a
-request. It sees no job, turn or level.
+request. The device sees no job, turn or level.
 """
 
 from __future__ import annotations
@@ -34,12 +34,12 @@ Work = Callable[[], Awaitable[object]]
 
 
 class Handle:
-    """A device's hold on one command."""
+    """A device's view of one command."""
 
     __slots__ = ("_job", "is_urgent")
 
     def __init__(self, job: Job | None = None) -> None:
-        """By default, on the command that is running."""
+        """With no `command`, the handle is for the command that this code runs in."""
         self._job: Job = job or running_job.get()  # type: ignore[assignment]
         self.is_urgent = self._job.options.urgent
 
@@ -86,7 +86,7 @@ class Handle:
 
     @contextmanager
     def watchdog_stopped(self) -> Iterator[None]:
-        """The watchdog starts afresh after the block."""
+        """Stop the watchdog during the block, and start it afresh afterwards."""
         watchdog = self._job.options.watchdog
         self._job.reset_watchdog(inf)
         try:
@@ -104,7 +104,7 @@ class _OwnCommand(Command[object]):
     async def on_execute(self) -> object:
         return await self._work()
 
-    _perform = on_execute  # That of `Command` lets Ctrl-C in.
+    _perform = on_execute  # `Command._perform` would let Ctrl-C in.
 
 
 class Supervision:
@@ -132,7 +132,7 @@ class Supervision:
         return self._scheduler.gate.settled_at or -inf
 
     def settle(self) -> None:
-        """After something that is no command, as after one."""
+        """Rest for `delay_before_next` after traffic that was no command, such as a probe."""
         if delay := self._scheduler.top.defaults.delay_before_next:
             self._scheduler.settle_for(delay)
 
@@ -146,7 +146,7 @@ class Supervision:
         return self._scheduler.gate.recovery
 
     def waiting_for(self, recovery: Recovery) -> list[Handle]:
-        """In a reservation, those are both its own commands and its guests."""
+        """The commands that wait for a recovery. In a reservation, they include the guests."""
         levels = self._turn_of(recovery).level.sharers()
         return [Handle(job) for level in levels for job in level.queue if not level.keeps_out(job)]
 
@@ -166,11 +166,14 @@ class Supervision:
         return self._scheduler.level_for(current_task()) is not self._scheduler.top
 
     def is_caller_urgent(self) -> bool:
-        """Whether a command of this task would be nested in an urgent one."""
+        """Whether a command of this task would be nested in an urgent command."""
         return self._scheduler.level_for(current_task()).is_urgent
 
     def has_urgent_beside(self, handle: Handle | None) -> bool:
-        """Whether an urgent command runs that this command, or else this task, is no part of."""
+        """Whether an urgent command is running, and `handle` is outside that command.
+
+        With no handle, the question is about the current task.
+        """
         return self._urgent_beside(handle) is not None
 
     async def wait_out_urgent(self, handle: Handle | None) -> None:
@@ -183,7 +186,7 @@ class Supervision:
                 remove()
 
     def is_shut_out(self, handle: Handle | None) -> bool:
-        """Whether the last command has begun, and this command or task is no part of it."""
+        """Whether `run_last`'s command has started, and `handle` (or this task) is outside it."""
         last = self._last
         return last is not None and last.has_started and not self._is_inside(last, handle)
 
@@ -203,7 +206,7 @@ class Supervision:
     # Commands of the device's own
 
     async def run_inside(self, outer: Handle, work: Work, **given: object) -> None:
-        """Run a command nested in `outer`, whichever task this is."""
+        """Run a command nested in `outer`, from any task."""
         await self._run(self._job(work, given, self._turn_of(outer._job).open_inner()))
 
     @enable_ki_protection
@@ -220,7 +223,8 @@ class Supervision:
 
         async def begin() -> None:
             job.options = job.options.replaced(start_within=nested_start_within)
-            if job.options.is_forced:  # Its first request must not wait for the same again.
+            # This command gave up waiting for settling, so its first request must not wait either.
+            if job.options.is_forced:
                 self._scheduler.gate.end_settling()
             await work()
 
@@ -228,7 +232,7 @@ class Supervision:
         top = self._scheduler.top
         self._last = job = self._job(begin, given, top)
         job.options.is_final = self.has_last = True
-        # Only bookkeeping that a signal handler's SystemExit has broken can keep it this long.
+        # Only bookkeeping that a signal handler's SystemExit has broken can take this long.
         ends = [other.deadline for other in top.running_jobs() if other.options.urgent]
         with trio.fail_at(max([trio.current_time(), *ends]) + start_within + 2 * watchdog):
             await self._run(job)

@@ -39,10 +39,11 @@ def protected_block(
 
 
 class _Protected(Generic[T]):
-    """It also closes the block if its task ends inside it, as after a `yield` in a generator.
+    """Keeps Ctrl-C out of a block's entry and exit, and closes a block that was abandoned.
 
-    Trio then cancels the block's nurseries, and reports the mistake. But our tasks are shielded,
-    and if any outlives the run, Trio raises an internal error in place of the user's own.
+    A task can end inside a block, as after a `yield` in a generator. Trio then cancels the block's
+    nurseries, and reports the mistake. But our tasks are shielded, and if any of them outlives the
+    run, Trio raises an internal error in place of the user's error.
     """
 
     def __init__(self, manager: AbstractAsyncContextManager[T]) -> None:
@@ -74,7 +75,7 @@ class _Protected(Generic[T]):
                 remove_parking_lot_breaker(self._task, cast(ParkingLot, self))
 
     def break_lot(self, _task: Task) -> None:
-        """Trio calls this as the task ends. The run waits for a system task."""
+        """Trio calls this as the task ends. The cleanup is a system task, so the run waits."""
         with suppress(RuntimeError):  # The run is ending already.
             spawn_system_task(self._close_abandoned)
 

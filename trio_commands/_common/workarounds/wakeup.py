@@ -13,7 +13,7 @@ from trio.lowlevel import (
 
 
 class Wakeup:
-    """Each `wait` ends with one `wake`. Nothing is remembered: wait in a loop on a condition."""
+    """Lets one task sleep. A `wake` with no sleeper is lost, so wait in a loop on a condition."""
 
     __slots__ = ("sleeper",)
 

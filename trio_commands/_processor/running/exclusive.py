@@ -1,4 +1,4 @@
-"""Jobs whose body is an `async with` block: those of `exclusive` and `reserve`."""
+"""Jobs whose body is an `async with` block: the jobs of `exclusive` and `reserve`."""
 
 from __future__ import annotations
 
@@ -56,11 +56,12 @@ class Hold:
         self._watchdog = self.job.arm().__enter__()
 
     def begin(self) -> None:
-        if not begin(self._scheduler, self.job, self._turn):  # A listener has ended it.
+        # A listener or a halt has ended the job.
+        if not begin(self._scheduler, self.job, self._turn):
             raise _EndedAtStart
 
     def release(self, error: BaseException | None) -> BaseException | None:
-        """End the job with what came out of the block. Returns what is to be raised instead."""
+        """End the job, given the block's error if any. Returns the error to raise, or None."""
         job, escaping = self.job, None
         try:
             if error is None:
@@ -116,7 +117,8 @@ class Block:
         assert escaping is not None
         reraise(escaping)
 
-    # Not `async def`: Ctrl-C could land between that call and its await, and keep the turn.
+    # Not `async def`: if Ctrl-C landed between the call of this method and the await of its result,
+    # the turn would never be released.
     @enable_ki_protection
     def __aexit__(
         self, _: object, error: BaseException | None, traceback: TracebackType | None
@@ -130,11 +132,11 @@ class Block:
         while self._holds:
             try:
                 error = self._holds.pop().release(error)
-            except BaseException as from_listener:  # The others must still be released.
+            except BaseException as from_listener:  # The other holds must still be released.
                 error = from_listener
         return error
 
     async def _yield_unless_waited(self) -> None:
-        """The second half of a checkpoint. It cannot be cancelled, so it cannot lose a value."""
+        """The second half of a checkpoint. The yield is shielded, so no value can be lost."""
         if current_task().custom_sleep_data is self:
             await cancel_shielded_checkpoint()

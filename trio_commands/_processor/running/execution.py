@@ -29,7 +29,7 @@ _WITH_TASK = Cancellation("was cancelled with the task that ran it")
 
 @enable_ki_protection
 async def wait_for_turn(scheduler: Scheduler, job: Job) -> None:
-    """For a job that runs in its caller's task. Return when it may start, or raise its error."""
+    """Wait until a job may start in its caller's task. If the job ends first, raise its error."""
     if job.verdict is None:
         job.wakeup = wakeup = Wakeup()
         try:
@@ -57,7 +57,7 @@ async def _wait_in_queue(scheduler: Scheduler, job: Job, wakeup: Wakeup) -> None
             with trio.CancelScope() as job.scope:
                 await recover(scheduler, level)
         else:
-            scheduler.wake(level)  # What woke this task may now be another's to act on.
+            scheduler.wake(level)  # The change that woke this task may now concern another task.
             await wakeup.wait()
         if job.verdict is None:
             await checkpoint_if_cancelled()
@@ -89,7 +89,7 @@ async def execute(scheduler: Scheduler, job: Job, task: Task) -> None:
 
 
 def begin(scheduler: Scheduler, job: Job, turn: Turn) -> bool:
-    """Announce a job that has its turn and its watchdog. False if that has ended it."""
+    """Announce a job that has its turn and its watchdog. False if the job was ended meanwhile."""
     publisher, level = scheduler.publisher, job.level
     turn.job_token = _set_running(job)
     turn.id_token = enclosing_id.set(job.id) if publisher.observers else None
@@ -110,7 +110,7 @@ def note_return(scheduler: Scheduler, job: Job, value: object) -> None:
 
 
 def note_error(scheduler: Scheduler, job: Job, error: BaseException) -> bool:
-    """Record what came out of a body. False if it is no failure, and must go on its way."""
+    """Record what a body raised. False for a cancellation, Ctrl-C or exit, which must propagate."""
     scheduler.catch_up(job)
     if not isinstance(error, Exception) or interruptions_in(error):
         job.decide(CANCELLED, _WITH_TASK)
@@ -118,15 +118,17 @@ def note_error(scheduler: Scheduler, job: Job, error: BaseException) -> bool:
         return False
     if not job.decide(ABORTED, Failure(error, error.__traceback__)):
         job.late_outcome = outcome.Error(error)
-        # One halt ends both a command and those that it waits for, and that is no failure.
+        # A halt cancels both a command and the commands that it waits for. The outer command then
+        # sees `Halted`, which is not worth logging.
         if not (job.verdict is CANCELLED and isinstance(error, CommandCancelled)):
             logger.error("command %r raised after its ending was decided", job.name, exc_info=error)
     return True
 
 
 def end(scheduler: Scheduler, job: Job, turn: Turn, is_raised: bool) -> None:
-    """A failure that nobody will raise is logged."""
-    if turn.job_token is not None and job.context is None:  # Else they are thrown away with it.
+    """Restore the contextvars and end the job. A failure that nobody will raise is logged."""
+    # An enqueued job has its own contextvars, which are thrown away with the job.
+    if turn.job_token is not None and job.context is None:
         _reset_running(turn.job_token)
     if turn.id_token is not None:
         enclosing_id.reset(turn.id_token)
@@ -136,7 +138,7 @@ def end(scheduler: Scheduler, job: Job, turn: Turn, is_raised: bool) -> None:
 
 
 async def _run_hook(job: Job, hook: Callable[[], object]) -> None:
-    """A hook's trouble overturns a success. After any other ending it is only logged."""
+    """A hook's error or timeout overturns a success. After any other ending, it is only logged."""
     trouble = None
     try:
         with job.arm() as scope:

@@ -24,7 +24,7 @@ CLOSED = "the processor is closed, and takes no new work: submit inside its `asy
 
 
 class CommandFuture(Future[T]):
-    """Refuses to be waited for by the code that keeps it from finishing."""
+    """A future that refuses a wait by code that keeps its command from running."""
 
     def __init__(self, scheduler: Scheduler, job: Job) -> None:
         super().__init__()
@@ -88,19 +88,22 @@ class Inbox:
         return future
 
     def refuse(self) -> None:
-        """From any thread. Whatever was sent before this is in the mail, or in the queue."""
+        """Take no more jobs. Jobs sent earlier are in the mail or queued. Works from any thread."""
         with self._lock:
             self.closed = True
 
     def claim(self, job: Job) -> bool:
-        """Settle the race with `future.cancel()`, just before a job starts. False if it lost."""
+        """Mark a job's future as running, just before the start. False if `cancel()` came first."""
         future = self.unclaimed.pop(job, None)
         if not (claimed := future is None or future.set_running_or_notify_cancel()):
             job.cancel()
         return claimed
 
     def _check_room(self, job: Job) -> threading.Event | None:
-        """What to wait for if the queue may be full. A burst that fits makes no round trips."""
+        """If the queue may be full, return a flag that the sender must wait for.
+
+        While there is room, the sender need not wait for an answer from the Trio thread.
+        """
         queue = self._scheduler.queue
         if self.closed:
             raise trio.ClosedResourceError(CLOSED)
@@ -133,7 +136,8 @@ class Inbox:
         del self.unresolved[future]
         is_unclaimed = self.unclaimed.pop(job, None) is not None
         if not job.has_started:
-            if job.verdict is CANCELLED and not isinstance(job.error, Halted):  # Keep the reason.
+            # A cancelled future holds no error, so `Halted` is set as an exception instead.
+            if job.verdict is CANCELLED and not isinstance(job.error, Halted):
                 future.cancel()
             if not (is_unclaimed and future.set_running_or_notify_cancel()):
                 return

@@ -13,8 +13,8 @@ from trio_commands._processor.rules.scheduler import RECOVER, Scheduler
 
 
 async def recover(scheduler: Scheduler, level: Level) -> None:
-    """Recover for the first job of a level. Anything may change meanwhile: look again after."""
-    # Also lets a worker leave the last job's contextvars, before `recover` can see them.
+    """Recover for the first job of a level. The caller must then look at the queue again."""
+    # The checkpoint also takes a worker out of the last job's contextvars, before `recover` runs.
     await trio.lowlevel.checkpoint()
     job = scheduler.next_in(level)
     if job is not None and scheduler.action_for(job) is RECOVER:
@@ -49,7 +49,7 @@ async def _hold_turn(scheduler: Scheduler, level: Level) -> None:
 
 
 async def _recover_in_time(gate: Gate, recovery: Recovery) -> BaseException | None:
-    """Returns the cancellation that ended it, if it was abandoned."""
+    """Call `recover`. If the recovery is abandoned, return the cancellation that ended it."""
     assert gate.recover is not None
     cancellation = None
     with recovery.timer:

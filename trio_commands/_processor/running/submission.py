@@ -46,7 +46,7 @@ def make_job(
 
 
 def unclaim(job: Job) -> None:
-    """Undo `make_job` for a job that was never accepted, so that it can be submitted again."""
+    """Undo `make_job` for a job that was never accepted, so its command can be submitted again."""
     job.options, job.context, job.deadline, job.phase = NO_OPTIONS, None, inf, NEW
 
 
@@ -54,7 +54,7 @@ def _check_function(work: Any) -> None:
     if isinstance(work, type) and issubclass(work, Command):
         raise TypeError(f"submit an instance, {work.__name__}(...), not the class itself")
     check_callable("work", work)
-    # A lambda may well return a coroutine, and only calling it in its turn can tell.
+    # A lambda may well return a coroutine, but we can only tell by calling it, in its turn.
     if not (_gives_a_coroutine(work) or name_of(work) == "<lambda>"):
         raise TypeError(not_async(work))
 

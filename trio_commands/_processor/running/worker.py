@@ -25,21 +25,23 @@ _DONE = object()
 
 
 class Workers:
-    """As many tasks as there are enqueued jobs running, started when they are first needed.
+    """One task for each enqueued job that is running. Tasks are started when first needed.
 
-    They are shielded from the outside, so that they serve until the block's body has unwound.
+    Workers are shielded from outside cancellation, so they serve until the block's body has
+    unwound.
     """
 
     def __init__(
         self, scheduler: Scheduler, inbox: Inbox, nursery: trio.Nursery, name: str
     ) -> None:
-        self.body = trio.CancelScope()  # Of the processor's block.
+        self.body = trio.CancelScope()  # Surrounds the body of the processor's block.
         self.interruption: BaseException | None = None
         self._scheduler = scheduler
         self._inbox = inbox
         self._nursery = nursery
         self._name = name
-        self._context = copy_context()  # So that a worker does not inherit its first submitter's.
+        # Workers start in this context, so that none inherits the contextvars of a submitter.
+        self._context = copy_context()
         self._idle: list[Wakeup] = []
         self._scopes: set[trio.CancelScope] = set()
         self._one_is_coming = self._is_stopped = False
@@ -68,7 +70,11 @@ class Workers:
         self._scheduler.deadlines.alarm.ring_by(-inf)
 
     def pass_on(self, interruption: BaseException) -> None:
-        """Raise it here or, if the caller is on another thread, from the processor's block."""
+        """Raise a listener's `SystemExit` or the like.
+
+        If another thread caused the transition, no caller is here to receive the exception. The
+        processor's block raises the exception instead.
+        """
         if not self._scheduler.trio_thread.is_flushing:
             reraise(interruption)
         self._interrupt(interruption)
@@ -82,8 +88,8 @@ class Workers:
     async def _watch_block(self) -> None:
         """End a pause when the block is cancelled, since its cleanup may need the processor.
 
-        What the pause held for workers and outside tasks must not fire then. It is noted in the
-        instant of the cancellation, which is before any cleanup can submit more.
+        The jobs that the pause held for workers and outside tasks must not start then. Those jobs
+        are noted in the instant of the cancellation, before any cleanup can submit more.
         """
 
         def note_held(_raise_cancel: object) -> Abort:
@@ -100,7 +106,7 @@ class Workers:
                     scheduler.end_pausing(held)
 
     def _is_for_body(self, job: Job) -> bool:
-        """Whether a task in the processor's block waits to run it, perhaps as shielded cleanup."""
+        """Whether a task in the processor's block waits to run the job, perhaps as cleanup."""
         if job.context is not None or job.wakeup is None or (task := job.wakeup.sleeper) is None:
             return False
         owner = self._nursery.parent_task
@@ -127,13 +133,14 @@ class Workers:
             except Exception:
                 if not self._is_stopped:
                     raise
-                # It came in a group with our own cancellation, so no job took it for its failure.
+                # The error came in a group with our cancellation, so no job has recorded it.
                 logger.exception("a command or recovery raised while its processor closed")
             except BaseException as interruption:
-                # Ctrl-C in a command. The body gets to clean up, and needs us for that.
+                # Ctrl-C in a command. The block's body will clean up, and may need this worker.
                 self._interrupt(interruption)
-                self._one_is_coming = True  # This one, or another would be called in meanwhile.
-                await let_others_catch_up()  # So that its `halt()` beats the next start.
+                self._one_is_coming = True  # This worker comes back, so wake no other.
+                # Let the body call `halt()` before the next job starts.
+                await let_others_catch_up()
             finally:
                 self._scopes.remove(scope)
 
@@ -168,8 +175,9 @@ class Workers:
 async def _continue_in(context: Context, execution: _Started, task: Task) -> None:
     """Go on with a job that has had to wait, still in its submitter's contextvars.
 
-    Setting `task.context` takes effect only at the next yield, so the first stretch went through
-    `Context.run`. The rest may not: that would override the context that `from_thread.run` sets.
+    Setting `task.context` takes effect only at the next yield, so the job ran in `Context.run` up
+    to its first yield. The rest of the job must not run that way, because `Context.run` would
+    override the context that `from_thread.run` sets.
     """
     own_context, task.context = task.context, context
     try:
@@ -179,7 +187,7 @@ async def _continue_in(context: Context, execution: _Started, task: Task) -> Non
 
 
 class _Started:
-    """Awaits a coroutine that has made its first request to Trio, and stands in for it after."""
+    """Lets us await a coroutine that has already yielded its first request to Trio."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, None], request: object) -> None:
         self._coroutine = coroutine
