@@ -7,12 +7,11 @@ The bath is switched on late. Ctrl-C and SIGTERM end it with the heater and the 
 
 import logging
 import os
-import signal
 import sys
 import termios
 import tty
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -24,24 +23,24 @@ from rich.table import Table
 from rich.text import Text
 
 from bath import Bath, open_bath
-from modbus import Modbus, ModbusError, open_modbus
 from rig_recipe import PUMP, RecipeError, load_recipe
-from trio_commands import CommandError, Halted, Poll, open_poll, reserve
+from trio_commands import CommandError, Halted, Poll, open_all, open_poll, reserve
 from trio_commands.chains import ChainRun, CommandExecutor, TryCatch
-from trio_commands.devices import TCP, Connect, Device, DeviceState
+from trio_commands.devices import TCP, Connect, Device, DeviceState, Sized, open_device
+from trio_commands.modbus import Bus, Unit, open_modbus
 
-TROUBLE = CommandError, trio.BrokenResourceError, ModbusError
+PLC = 1  # Its address as a Modbus unit.
 KEYS = "p pause   r resume   s skip   space STOP   c clear the stop   q quit"
 
 
 @dataclass
 class Rig:
     bath: Bath
-    plc: Modbus
+    plc: Unit
+    unsafe: dict[Device, str]  # Why each could not be switched off.
     polls: list[tuple[Device, str, Poll[Any], str]] = field(default_factory=list)
     run: ChainRun | None = None
     status: str = "waiting for the devices"
-    unsafe: dict[Device, str] = field(default_factory=dict)  # Why it could not be switched off.
 
     async def follow(self, recipe: CommandExecutor) -> None:
         devices = self.bath.device, self.plc.device
@@ -55,7 +54,7 @@ class Rig:
             ):
                 self.status = "running"
             self.status = "finished"
-        except TROUBLE as error:
+        except CommandError as error:
             self.status = "stopped" if isinstance(error, Halted) else f"failed: {error}"
 
     async def stop(self) -> None:
@@ -69,12 +68,12 @@ class Rig:
             try:
                 await command()
                 self.unsafe.pop(device, None)
-            except TROUBLE as error:
+            except CommandError as error:
                 self.unsafe[device] = str(error)
 
         # The bath misses a command that comes too soon after another, so let it settle first.
         heater_off = partial(self.bath.turn_off, urgent=True, start_within=1)
-        pump_off = partial(self.plc.write, PUMP, 0, urgent=True)
+        pump_off = partial(self.plc.write_register, PUMP, 0, urgent=True)
         async with trio.open_nursery() as nursery:  # A dead device must not delay the other.
             nursery.start_soon(attempt, self.bath.device, heater_off)
             nursery.start_soon(attempt, self.plc.device, pump_off)
@@ -94,28 +93,38 @@ class Rig:
 
 @asynccontextmanager
 async def open_rig(to_bath: Connect, to_plc: Connect) -> AsyncIterator[Rig]:
-    async def pump_off(device: Device) -> None:
-        await Modbus(device).write(PUMP, 0)
+    async def pump_off(bus: Bus) -> None:
+        await bus.unit(PLC).write_register(PUMP, 0)
 
-    async def catch_up(device: Device) -> None:
+    async def pump_speed() -> int:
+        [percent] = await rig.plc.read_holding_registers(PUMP, 1)
+        return percent
+
+    async def catch_up(link: Device | Bus) -> None:
         """A device that was offline when it was to be switched off must not come back on."""
-        if device.processor.statistics().halted or device in rig.unsafe:
-            await (bath.turn_off() if device is bath.device else pump_off(device))
-            rig.unsafe.pop(device, None)
+        device = link.device if isinstance(link, Bus) else link
+        if device.processor.statistics().halted or device in unsafe:
+            await (pump_off(link) if isinstance(link, Bus) else Bath(link).turn_off())
+            unsafe.pop(device, None)
 
+    unsafe: dict[Device, str] = {}
     options: dict[str, Any] = {"wait": False, "on_connect": catch_up}
-    async with AsyncExitStack() as stack:
-        enter = stack.enter_async_context
-        bath = await enter(open_bath(to_bath, name="bath", **options))
-        plc = await enter(open_modbus(to_plc, name="PLC", on_close=pump_off, **options))
-        rig = Rig(bath, plc)
-        for device, label, read, every, unit in (
-            (bath.device, "temperature", lambda: bath.temperature(read_only=True), 1, "°C"),
-            (bath.device, "heater on", lambda: bath.is_on(read_only=True), 2, ""),
-            (plc.device, "pump", lambda: plc.read(PUMP, read_only=True), 0.2, "%"),
-        ):
-            rig.polls.append((device, label, await enter(open_poll(read, every=every)), unit))
-        yield rig
+    async with open_all(  # Side by side, so that a dead device does not delay the other's end.
+        open_bath(to_bath, name="bath", **options),
+        open_modbus(to_plc, mode="tcp", name="PLC", on_close=pump_off, **options),
+    ) as (bath, bus):
+        rig = Rig(bath, bus.unit(PLC), unsafe)
+        async with open_all(
+            open_poll(partial(bath.temperature, read_only=True), every=1, name="temperature"),
+            open_poll(partial(bath.is_on, read_only=True), every=2, name="heater on"),
+            open_poll(pump_speed, every=0.2, name="pump"),
+        ) as (temperature, heater, pump):
+            rig.polls = [
+                (bath.device, "temperature", temperature, "°C"),
+                (bath.device, "heater on", heater, ""),
+                (bus.device, "pump", pump, "%"),
+            ]
+            yield rig
 
 
 def table(rig: Rig) -> Table:
@@ -127,7 +136,7 @@ def table(rig: Rig) -> Table:
         if device.processor.statistics().halted:
             state.append(" HALTED", "bold red")
         value = Text("no reading", "dim")
-        with suppress(*TROUBLE):
+        with suppress(CommandError):
             if poll.latest is not None:
                 reading = poll.latest.unwrap()
                 value = Text(f"{reading:.1f} {unit}" if unit else "yes" if reading else "no")
@@ -141,18 +150,25 @@ def table(rig: Rig) -> Table:
 
 
 async def operate(rig: Rig, nursery: trio.Nursery) -> None:
-    settings = termios.tcgetattr(sys.stdin)
-    try:
+    """The keyboard is a device too, since SIGTERM runs `on_close` but no `finally`."""
+
+    async def connect() -> trio.lowlevel.FdStream:
         tty.setcbreak(sys.stdin)
-        while True:
-            await trio.lowlevel.wait_readable(sys.stdin)
-            rig.press(os.read(sys.stdin.fileno(), 1).decode("latin-1") or "q", nursery)
-    finally:
-        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, settings)
+        return trio.lowlevel.FdStream(os.open(os.ttyname(0), os.O_RDWR | os.O_NOCTTY))
+
+    def restore(_: Device) -> None:
+        with suppress(termios.error):  # After a hang-up, there is no terminal to restore.
+            termios.tcsetattr(sys.stdin, termios.TCSANOW, settings)
+
+    settings, keys = termios.tcgetattr(sys.stdin), Sized(lambda _: 1)
+    async with open_device(connect, keys, watchdog=1, is_event=bool, on_close=restore) as keyboard:
+        async for key in keyboard.events:
+            rig.press(key.decode("latin-1"), nursery)
 
 
 async def show(rig: Rig, recipe: CommandExecutor) -> None:
     with Live(auto_refresh=False) as live:
+        live.console.show_cursor()  # Or it would stay hidden after SIGTERM.
         async with trio.open_nursery() as nursery:
             nursery.start_soon(rig.follow, recipe)
             if sys.stdin.isatty():
@@ -179,13 +195,11 @@ async def main(recipe: CommandExecutor) -> None:
 
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     logging.disable(logging.WARNING)  # The table shows outages.
     path = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_suffix(".toml")
     try:
         trio.run(main, load_recipe(path))
-    except* (RecipeError, *TROUBLE) as errors:
+    except* (RecipeError, CommandError) as errors:
         sys.exit(str(errors.exceptions[0]))
     except* KeyboardInterrupt:
         pass

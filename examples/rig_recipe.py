@@ -16,7 +16,7 @@ class RecipeError(Exception):
 
 
 async def pump(percent: float, ctx: Context) -> None:
-    await ctx["plc"].write(PUMP, round(percent))
+    await ctx["plc"].write_register(PUMP, round(percent))
 
 
 async def heat_to(celsius: float, ctx: Context) -> None:

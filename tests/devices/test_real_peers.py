@@ -13,10 +13,9 @@ from functools import partial
 import pytest
 import trio
 
-from modbus import MBAP, Modbus
-from modbus_rtu import RTU, with_crc
 from simulators import HOST, julabo_bath, modbus_server
 from simulators.rs485 import pty
+from tests.modbus.units import MBAP, with_crc
 from trio_commands import CommandTimeoutError, RecoveryError
 from trio_commands.devices import (
     AwaitReply,
@@ -25,6 +24,7 @@ from trio_commands.devices import (
     Marker,
     Reconnect,
     Serial,
+    Sized,
     Tagged,
     open_device,
 )
@@ -109,6 +109,18 @@ async def ask_twenty(ask, device, proxy, faults):
     assert [await device.events.receive()] == list(proxy.framing.decoder().feed(proxy.event))
 
 
+class Modbus:
+    """The least of a driver, since `open_modbus` leaves no choice of `resync`."""
+
+    def __init__(self, device):
+        self.device, self.ids = device, itertools.count()
+
+    async def read(self, register):
+        request = struct.pack(">HHHBBHH", next(self.ids), 0, 6, 1, 3, register, 1)
+        reply = await self.device.request(request, accept=lambda frame: frame[:2] == request[:2])
+        return int.from_bytes(reply[9:])
+
+
 async def test_modbus_tcp_with_tagged():
     async def ask(register):
         return await plc.read(register) == register
@@ -123,8 +135,6 @@ async def test_modbus_tcp_with_tagged():
     ):
         plc = Modbus(device)
         await ask_twenty(ask, device, proxy, LATE | LOST)
-        await plc.write(7, 42)
-        assert await plc.read(7) == 42
     assert max(Counter(proxy.requests).values()) == 1
 
 
@@ -194,6 +204,12 @@ async def test_by_default_a_reply_owed_by_a_killed_peer_holds_the_line_until_the
 async def expect(error, fn, *args):
     with pytest.raises(error):
         await fn(*args)
+
+
+RTU = Sized(
+    lambda buffer: 5 + buffer[2] if len(buffer) > 2 else None,
+    check=lambda frame: with_crc(frame[:-2]) == frame,
+)
 
 
 def rtu_read(register):

@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import termios
 import time
 from functools import partial
 
@@ -15,11 +16,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 import rig
-from modbus import MBAP
 from rig_recipe import RecipeError, heat_to, load_recipe
 from simulators.julabo import StrictJulabo
 from tests.examples.helpers import EXAMPLES
 from tests.helpers import ROOT, python
+from tests.modbus.units import MBAP
+from trio_commands import CommandError
 from trio_commands.chains import CommandExecutor
 from trio_commands.testing import FakeDevice, TrioStateMachine, faults, initialize, invariant, rule
 
@@ -62,7 +64,7 @@ class RigMachine(TrioStateMachine):
                 async with trio.open_nursery() as self.tasks:
                     task_status.started(opened)
                     await trio.sleep_forever()
-        except rig.TROUBLE:  # `on_close` says so if a device is off.
+        except* CommandError:  # `on_close` says so if a device is off.
             pass
 
     @rule()
@@ -136,7 +138,7 @@ def test_it_passes_mypy_strict():
     assert result.returncode == 0, result.stdout
 
 
-def test_an_operator_pauses_skips_and_stops_it_in_a_terminal():
+def test_an_operator_pauses_skips_and_stops_it_in_a_terminal_which_sigterm_restores():
     def expect(pattern):
         screen, deadline = "", time.monotonic() + 90
         while not re.search(pattern, screen, re.S):
@@ -145,6 +147,7 @@ def test_an_operator_pauses_skips_and_stops_it_in_a_terminal():
                 screen = screen[-4000:] + os.read(terminal, 65536).decode(errors="replace")
 
     terminal, theirs = os.openpty()
+    modes = termios.tcgetattr(theirs)
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "160"}
     command = [sys.executable, EXAMPLES / "rig.py"]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, env=environment) as child:
@@ -159,11 +162,12 @@ def test_an_operator_pauses_skips_and_stops_it_in_a_terminal():
             while child.poll() is None:
                 if select.select([terminal], [], [], 0.1)[0]:
                     os.read(terminal, 65536)
+            assert termios.tcgetattr(theirs) == modes
         finally:
             child.terminate()
             os.close(terminal)
             os.close(theirs)
-    assert child.returncode == 0
+    assert child.returncode == -signal.SIGTERM
 
 
 async def test_a_bath_that_is_offline_at_the_end_is_shown_and_then_switched_off():
