@@ -8,6 +8,7 @@ from pathlib import Path
 
 from sphinx.domains.python import PyMethod
 from sphinx.util.inspect import signature, stringify_signature
+from sphinx.util.nodes import make_refnode
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
@@ -89,10 +90,23 @@ def unlink_the_repository(app, page, source):
     source[0] = re.sub(r"\[([^\]]+)\]\(\.\./([^)#]*)[^)]*\)", replace, source[0])
 
 
+def link_across_packages(app, env, node, text):
+    """Sphinx looks for a name only in the docstring's own package, so try our other packages."""
+    name = node["reftarget"]
+    # Other lower-case names, such as `retry`, may be a parameter that matches by chance.
+    if node.get("reftype") != "obj" or not re.match(r"[A-Z]|open_", name):
+        return None
+    for package in env.domains["py"].modules:
+        if found := env.domains["py"].objects.get(f"{package}.{name}"):
+            return make_refnode(app.builder, node["refdoc"], found.docname, found.node_id, text)
+    return None
+
+
 def setup(app):
     app.add_directive_to_domain("py", "method", Method, override=True)
     app.connect("autodoc-process-signature", show_the_users_constructor)
     app.connect("autodoc-process-docstring", swap_in_properties(": ", "<colon>"), priority=400)
     app.connect("autodoc-process-docstring", swap_in_properties("<colon>", ": "), priority=600)
     app.connect("autodoc-process-docstring", name_the_public_base, priority=600)
+    app.connect("missing-reference", link_across_packages)
     app.connect("source-read", unlink_the_repository)
