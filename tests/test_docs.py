@@ -11,9 +11,11 @@ from hypothesis import Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
 from trio.testing import MockClock
 
-from simulators import free_port, julabo_bath
+from simulators import HOST, free_port, julabo_bath, modbus_server
 from tests.helpers import ROOT, python
 from trio_commands._processor.rules.state import TRANSITIONS
+from trio_commands.devices import TCP
+from trio_commands.scpi import open_instrument
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -40,13 +42,28 @@ def test_the_code_prints_what_the_page_says(page, capsys, monkeypatch):
         assert capsys.readouterr().out.strip() == output.strip()
 
 
+def readme_names():
+    names = {"__name__": "manual"}
+    for code, output in BLOCK.findall((ROOT / "README.md").read_text()):
+        if not output:
+            exec(code, names)
+    return names
+
+
 @pytest.mark.real_time
-async def test_the_readmes_driver_reads_a_real_bath(capsys):
-    async with julabo_bath() as connect:
-        async with await connect() as stream:
-            address = stream.socket.getpeername()
-        await names_from(ROOT / "README.md")["main"](*address)
-    assert capsys.readouterr().out == "24.0\n"
+async def test_the_readme_reads_a_real_modbus_server(capsys):
+    async with modbus_server() as port:
+        await readme_names()["read_the_plc"](TCP(HOST, port))
+    assert capsys.readouterr().out == "[0, 1]\n"
+
+
+def test_the_readmes_test_passes_and_fails_without_on_close(capsys):
+    names = readme_names()
+    names["test_the_output_ends_off"]()
+    assert "[0.001]\n" in capsys.readouterr().out
+    names["open_instrument"] = lambda address, on_close: open_instrument(address)
+    with pytest.raises(AssertionError):
+        names["test_the_output_ends_off"]()
 
 
 def test_the_tutorial_heats_a_real_bath_and_then_tests_its_recording(
