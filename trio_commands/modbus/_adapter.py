@@ -69,6 +69,8 @@ class _Adapter:
 
     def set_message_spacing(self, seconds: float) -> None:
         self._options["delay_before_next"] = seconds
+        if not seconds:  # The bus's own pause applies again.
+            del self._options["delay_before_next"]
 
     def _with_their_errors(self, method: Callable[..., Awaitable[Any]]) -> object:
         async def call(*args: Any, **keywords: Any) -> Any:

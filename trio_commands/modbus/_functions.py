@@ -143,8 +143,8 @@ def _registers_to_write(address: int, values: Iterable[int], *, most: int) -> by
 
 
 def _span(address: int, count: int, most: int) -> bytes:
-    if not 0 < count <= most:
-        raise ValueError(f"one request of this kind takes 1 to {most} values, not {count}")
+    if count not in range(1, most + 1):
+        raise ValueError(f"one request of this kind takes 1 to {most} values, not {count!r}")
     span = _words(address, count)
     if int(address) + int(count) > 0x10000:
         raise ValueError(f"{count} values from address {address} would pass the last, 65535")

@@ -11,10 +11,16 @@ from trio_commands.modbus._functions import LONGEST_MESSAGE, Question, read_regi
 
 BROADCAST = 0
 AFTER_BROADCAST = 0.1  # Seconds in which the units carry it out.
+ECHO_TEST = read_registers("read", 3, 0, 1)
 ECHOES = (
-    "the adapter sends back what we write, so a dead unit would seem to obey: "
-    "give open_modbus echo=True"
+    "the adapter seems to send back what we write, so a dead unit would seem to obey: "
+    "give open_modbus echo=True, or echo=False if you know that it does not"
 )
+
+
+def follow_up(options: dict[str, Any]) -> dict[str, Any]:
+    """A call's second request must cancel nothing, such as a newer call with the same key."""
+    return {**options, "key": None, "preempt": False}
 
 
 class TcpLine:
@@ -46,7 +52,8 @@ class SerialLine:
         us        01 06 00 07 00 2A ...       01 03 00 00 00 01 ...       read register 0
         adapter   01 06 00 07 00 2A ...       01 03 00 00 00 01 ...       an echo, beyond doubt
 
-    So such a reply is believed only once a read has drawn no echo.
+    So such a reply is believed only once a read has drawn no echo. The echo of a read may be cut
+    in any way, so any *oddity* counts against that read: a frame that does not fit, or garbage.
     """
 
     def __init__(
@@ -63,7 +70,7 @@ class SerialLine:
         self._watchdog = watchdog
         self._pause = pause
         self._may_echo = may_echo
-        self._echoes_seen = 0
+        self._misfits = self._echoes_seen = 0
 
     async def ask(
         self, device: Device, unit: int, question: Question, options: dict[str, Any]
@@ -71,20 +78,26 @@ class SerialLine:
         request = self._envelope.wrap(unit, question.message)
         if unit == BROADCAST:
             return await self._broadcast(device, request, question, options)
-        oddities = self._echoes_seen + self._envelope.false_starts
+        oddities = self._oddities()
         frame = await self._request(device, request, question, options)
-        if self._may_echo and request.startswith(frame):
-            await self._rule_out_echo(device, unit, options)
-        elif question.is_read and oddities == self._echoes_seen + self._envelope.false_starts:
-            self._may_echo = False
+        if self._may_echo:
+            # A CRC often stays right if a zero is added to its frame, or taken off.
+            if frame.startswith(request) or request.startswith(frame) or self._echoes_seen:
+                await self._rule_out_echo(device, unit, options)
+            elif question.is_read and oddities == self._oddities():
+                self._may_echo = False
         return self._envelope.unwrap(frame)[1:]
+
+    def _oddities(self) -> int:
+        return self._misfits + self._envelope.false_starts
 
     async def _request(
         self, device: Device, request: bytes, question: Question, options: dict[str, Any]
     ) -> bytes:
         def accept(frame: bytes) -> bool:
-            fits = question.fits(self._envelope.unwrap(frame)[1:])
-            self._echoes_seen += frame == request and not fits
+            if not (fits := question.fits(message := self._envelope.unwrap(frame)[1:])):
+                self._misfits += 1
+                self._echoes_seen += message == ECHO_TEST.message
             return fits
 
         size = len(request) + self._envelope.size_on_wire(question.reply_size or LONGEST_MESSAGE)
@@ -98,28 +111,34 @@ class SerialLine:
                 f"unit 0 is a broadcast, which none answers: {question.name} needs a unit"
             )
         timed = self._timed(len(request), options)
-        timed["delay_before_next"] = max(timed["delay_before_next"], AFTER_BROADCAST)
+        pause = self._on_wire(len(request)) + AFTER_BROADCAST  # A send ends before it has left.
+        timed["delay_before_next"] = max(timed["delay_before_next"], pause)
         await device.send(request, **timed)
         return question.reply_start
 
     async def _rule_out_echo(self, device: Device, unit: int, options: dict[str, Any]) -> None:
-        """Anything but an echo will do, even a refusal or silence."""
-        question, before = read_registers("read", 3, 0, 1), self._echoes_seen
-        request = self._envelope.wrap(unit, question.message)
+        """A refusal will do, and so will silence. But garbage may be a damaged echo."""
+        echoes, oddities = self._echoes_seen, self._oddities()
+        request = self._envelope.wrap(unit, ECHO_TEST.message)
+        options = follow_up(options) | {"read_only": True}
         try:
-            await self._request(device, request, question, {"read_only": True, **options})
+            await self._request(device, request, ECHO_TEST, options)
+            seems_to_echo = self._echoes_seen > echoes
         except CommandTimeoutError as error:
             if not error.command.started:
                 raise
-        if self._echoes_seen > before:
+            seems_to_echo = self._oddities() > oddities
+        if seems_to_echo:
             raise FramingError(f"{device.processor.name}: {ECHOES}")
-        self._may_echo = False
+        self._may_echo &= self._oddities() > oddities
+
+    def _on_wire(self, size: int) -> float:
+        return 0 if self._port is None else size * self._port.seconds_per_byte
 
     def _timed(self, size: int, options: dict[str, Any]) -> dict[str, Any]:
-        on_wire = 0 if self._port is None else size * self._port.seconds_per_byte
         timed = {
             **options,
-            "watchdog": options.get("watchdog", self._watchdog) + on_wire,
+            "watchdog": options.get("watchdog", self._watchdog) + self._on_wire(size),
             "delay_before_next": max(options.get("delay_before_next", 0), self._pause),
         }
         if options.get("urgent"):  # A stop that collides with a reply stops nothing.

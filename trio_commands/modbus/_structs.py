@@ -27,12 +27,19 @@ class Layout:
                 f"format {format!r} has {self._struct.size} bytes, and must fill 1 to "
                 f'{MOST_REGISTERS} whole registers: pad it with "x", or split it'
             )
-        self._reversed = _long_numbers(format) if word_order == "little" else []
+        codes = _code_of_each_byte(format)
+        self._skips_registers = any(codes[at : at + 2] == "xx" for at in range(0, len(codes), 2))
+        self._reversed = _long_numbers(codes) if word_order == "little" else []
 
     def unpack(self, data: bytes) -> tuple[Any, ...]:
         return self._struct.unpack(self._reorder(data))
 
     def pack(self, values: tuple[Any, ...]) -> bytes:
+        if self._skips_registers:
+            raise ValueError(
+                f'a write cannot skip registers, so "x" in {self._struct.format!r} would set them '
+                'to 0: make two writes, or give "H" and a value'
+            )
         try:
             data = self._struct.pack(*values)
         except (struct.error, OverflowError) as error:
@@ -52,14 +59,19 @@ class Layout:
 layout_of = lru_cache(maxsize=256)(Layout)
 
 
-def _long_numbers(format: str) -> list[slice]:
+def _code_of_each_byte(format: str) -> str:
+    """`"h2xf"` gives `"hhxxffff"`."""
+    items = re.findall(r"(\d*)([a-zA-Z?])", format)
+    return "".join(code * struct.calcsize(f">{count}{code}") for count, code in items)
+
+
+def _long_numbers(codes: str) -> list[slice]:
     """The registers of each number that has more than one."""
-    numbers, start = [], 0
-    for count, code in re.findall(r"(\d*)([a-zA-Z?])", format):
-        size, end = struct.calcsize(f">{code}"), start + struct.calcsize(f">{count}{code}")
-        if size > 2 and start % 2:
-            raise ValueError(f"format {format!r} starts a number in mid-register: pad it with 'x'")
-        if size > 2:
-            numbers += [slice(at // 2, (at + size) // 2) for at in range(start, end, size)]
-        start = end
+    numbers, at = [], 0
+    while at < len(codes):
+        if (size := struct.calcsize(f">{codes[at]}")) > 2:
+            if at % 2:
+                raise ValueError(f'"{codes[at]}" starts in mid-register: pad it with "x"')
+            numbers.append(slice(at // 2, (at + size) // 2))
+        at += size
     return numbers

@@ -9,7 +9,7 @@ from trio_commands import CommandOptions, CommandTimeoutError
 from trio_commands.devices import Device
 from trio_commands.modbus import _functions as functions
 from trio_commands.modbus._functions import REFUSED, Question, bits_in, registers_in
-from trio_commands.modbus._lines import Line
+from trio_commands.modbus._lines import Line, follow_up
 from trio_commands.modbus._structs import layout_of
 
 
@@ -158,7 +158,7 @@ class Unit:
 
         Args:
             address: Of the first register.
-            format: As for `read_struct`.
+            format: As for `read_struct`, but it may not skip a whole register with `x`.
             values: One for each item of the format.
             options: See `CommandOptions`.
         """
@@ -187,7 +187,7 @@ class Unit:
             except CommandTimeoutError as error:
                 if not (retries and error.command.started) or error.command.is_urgent:
                     raise
-                retries -= 1
+                retries, options = retries - 1, follow_up(options)
         if reply[0] & REFUSED:
             raise question.refusal(self.address, code=reply[1])
         return reply

@@ -1,0 +1,105 @@
+"""Whatever the wire does, a call gives a right value or an error, and no false success."""
+
+import itertools
+from contextlib import suppress
+
+import pytest
+import trio
+from hypothesis import settings
+from hypothesis import strategies as st
+
+from tests.modbus.units import MODES, Units, wrap
+from trio_commands import CommandError
+from trio_commands.testing import TrioStateMachine, faults, initialize, rule
+
+pytestmark = pytest.mark.usefixtures("caplog")
+addresses = st.sampled_from([1, 1, 2, 9])  # There is no unit 9.
+manners = st.sampled_from([{}, {}, {"urgent": True}, {"watchdog": 0.2}])
+patience = st.sampled_from([0, 0.01, 0.5, 100, 100, 100])
+FOREIGN = [
+    "04 03 02 dead",
+    "04 06 0007 002a",
+    "01 04 02 dead",
+    "01 03 06 dead dead dead",
+    "01 03 0005 0001",
+]
+
+
+class BusMachine(TrioStateMachine):
+    """Each read has its own address and each write its own value, so any mix-up shows."""
+
+    @initialize(
+        mode=st.sampled_from(MODES),
+        echo=st.sampled_from(["none", "none", "declared", "undeclared"]),
+        retries=st.integers(0, 1),
+    )
+    async def open(self, mode, echo, retries):
+        echo = "none" if mode == "tcp" else echo
+        self.units = Units(mode, echo=echo != "none", gateway=True)
+        self.numbers, self.can_work = itertools.count(100, 61), echo != "undeclared"
+        # Delays add up behind each other, and their sum must keep the promise of `lost_after`.
+        options = {"concurrency": 4} if mode == "tcp" else {"baudrate": 9600, "lost_after": 40}
+        options |= {"echo": True} if echo == "declared" else {}
+        self.bus = await self.nursery.start(self.own, options | {"read_retries": retries})
+
+    async def own(self, options, task_status):
+        async with self.units.open(**options) as bus, trio.open_nursery() as self.calls:
+            task_status.started(bus)
+            await trio.sleep_forever()
+
+    def start(self, call, seconds):
+        async def attempt():
+            with trio.move_on_after(seconds), suppress(CommandError):
+                await call(next(self.numbers))
+
+        self.calls.start_soon(attempt)
+
+    @rule(unit=addresses, count=st.integers(1, 2), options=manners, seconds=patience)
+    def read(self, unit, count, options, seconds):
+        async def call(at):
+            values = await self.bus.unit(unit).read_holding_registers(at, count, **options)
+            assert unit != 9 and values == list(range(at, at + count))
+
+        self.start(call, seconds)
+
+    @rule(unit=addresses, is_single=st.booleans(), options=manners, seconds=patience)
+    def write(self, unit, is_single, options, seconds):
+        async def call(number):
+            target, at = self.bus.unit(unit, **options), 50000 + number % 9000
+            await (
+                target.write_register(at, number)
+                if is_single
+                else target.write_registers(at, [number])
+            )
+            assert self.units.registers[unit].get(at) == number
+
+        self.start(call, seconds)
+
+    @rule(fault=faults(max_seconds=1.5, dirty=True))
+    def spoil(self, fault):
+        self.units.wire.inject(fault)
+
+    @rule(body=st.sampled_from(FOREIGN))
+    def another_master_talks(self, body):
+        self.units.wire.emit(wrap(self.units.mode, bytes.fromhex(body)))
+
+    @rule(seconds=st.sampled_from([0.002, 0.06, 1.1, 50]))
+    async def wait(self, seconds):
+        await trio.sleep(seconds)
+
+    async def teardown(self):
+        if not hasattr(self, "bus"):
+            return
+        writes = [body for body in self.units.asked if body[1] != 3]
+        assert len(writes) == len(set(writes))
+        await trio.sleep(200)
+        for _ in range(100 * self.can_work):  # These use up the faults that are left.
+            with suppress(CommandError):
+                assert await self.bus.unit(1).read_holding_registers(7, 1) == [7]
+                return
+            await trio.sleep(60)
+        assert not self.can_work
+
+
+TestBus = BusMachine.TestCase
+TestBus.settings = settings(stateful_step_count=25)
