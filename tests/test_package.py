@@ -26,7 +26,25 @@ MAY_IMPORT = {
 }
 WITHOUT_EXTRAS = """
 import sys
-sys.modules.update(dict.fromkeys(["hypothesis", "pytest_trio", "opentelemetry", "serialx"]))
+sys.modules.update(dict.fromkeys(["hypothesis", "pytest_trio", "opentelemetry"]))
+sys.modules.update(dict.fromkeys(["serialx", "fastcrc"]))
+"""
+READ_A_REGISTER = """
+import os, trio
+from trio_commands.devices import Serial
+from trio_commands.modbus import open_modbus
+
+async def answer(wire):
+    await wire.receive_some()
+    await wire.send_all(bytes.fromhex("01 03 02 002a 399b"))
+
+async def main(wire, port):
+    async with open_modbus(Serial(os.ttyname(port), baudrate=9600), watchdog=60) as bus:
+        async with trio.lowlevel.FdStream(os.dup(wire)) as stream, trio.open_nursery() as nursery:
+            nursery.start_soon(answer, stream)
+            print(await bus.unit(1).read_holding_registers(7, 1))
+
+trio.run(main, *os.openpty())
 """
 RUN_A_COMMAND = """
 import pathlib, trio, trio_commands, trio_commands.chains, trio_commands.devices
@@ -122,6 +140,9 @@ def test_it_installs_and_runs_outside_the_checkout_with_no_extras(source, tmp_pa
     environment = os.environ | {"PYTHONPATH": str(site)}
     result = python("-c", WITHOUT_EXTRAS + RUN_A_COMMAND, cwd=tmp_path, env=environment)
     assert result.stdout.split() == ["42", str(site / "trio_commands/py.typed")], result.stderr
+    result = python("-c", WITHOUT_EXTRAS + READ_A_REGISTER, cwd=tmp_path, env=environment)
+    assert "with its `modbus` extra" in result.stderr
+    assert python("-c", READ_A_REGISTER, cwd=tmp_path, env=environment).stdout == "[42]\n"
 
 
 def test_the_plugin_does_not_break_a_pytest_without_the_extras(tmp_path):

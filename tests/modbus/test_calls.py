@@ -8,7 +8,7 @@ from trio.testing import assert_checkpoints
 
 from tests.modbus.units import MODES, Units
 from trio_commands import CommandError, CommandTimeoutError, Halted
-from trio_commands.devices import TCP, ConnectionLost, Device, Serial
+from trio_commands.devices import TCP, ConnectionLost, Device
 from trio_commands.modbus import Bus, ModbusError, open_modbus
 from trio_commands.testing import Delay, Disconnect, Drop
 
@@ -68,10 +68,7 @@ async def test_the_mode_follows_from_the_address():
     class Socket(TCP):
         __call__ = staticmethod(Units("tcp").wire.connect)
 
-    class Port(Serial):
-        __call__ = staticmethod(Units("rtu").wire.connect)
-
-    for connect in (Socket("127.0.0.1", 1), Port("in memory", baudrate=9600)):
+    for connect in (Socket("127.0.0.1", 1), Units("rtu").port(9600)):
         async with open_modbus(connect) as bus:
             assert await bus.unit(1).read_holding_registers(7, 1) == [7]
 

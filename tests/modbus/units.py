@@ -60,14 +60,14 @@ class Units:
         self.script = []  # Lists of bodies in hexadecimal, to send in place of the next replies.
         self.wire = FakeDevice(self.respond, REQUESTS[mode], **options)
 
+    def port(self, baudrate):
+        class Port(Serial):
+            __call__ = staticmethod(self.wire.connect)
+
+        return Port("in memory", baudrate=baudrate)
+
     def open(self, baudrate=None, **options):
-        connect = self.wire.connect
-        if baudrate is not None:
-
-            class Port(Serial):
-                __call__ = staticmethod(connect)
-
-            connect = Port("in memory", baudrate=baudrate)
+        connect = self.wire.connect if baudrate is None else self.port(baudrate)
         return open_modbus(connect, mode=self.mode, **options)
 
     def respond(self, frame):
