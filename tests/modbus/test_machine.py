@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.modbus.units import MODES, Units, wrap
 from trio_commands import CommandError
-from trio_commands.testing import TrioStateMachine, faults, initialize, rule
+from trio_commands.testing import Corrupt, Delay, Split, TrioStateMachine, faults, initialize, rule
 
 pytestmark = pytest.mark.usefixtures("caplog")
 addresses = st.sampled_from([1, 1, 2, 9])  # There is no unit 9.
@@ -37,6 +37,8 @@ class BusMachine(TrioStateMachine):
         echo = "none" if mode == "tcp" else echo
         self.units = Units(mode, echo=echo != "none", gateway=True)
         self.numbers, self.can_work = itertools.count(100, 61), echo != "undeclared"
+        # TCP has no checksum, and an echo that is held up for a watchdog looks like no echo.
+        self.undetectable = Corrupt if mode == "tcp" else () if self.can_work else (Delay, Split)
         # Delays add up behind each other, and their sum must keep the promise of `lost_after`.
         options = {"concurrency": 4} if mode == "tcp" else {"baudrate": 9600, "lost_after": 40}
         options |= {"echo": True} if echo == "declared" else {}
@@ -77,7 +79,8 @@ class BusMachine(TrioStateMachine):
 
     @rule(fault=faults(max_seconds=1.5, dirty=True))
     def spoil(self, fault):
-        self.units.wire.inject(fault)
+        if not isinstance(fault, self.undetectable):
+            self.units.wire.inject(fault)
 
     @rule(body=st.sampled_from(FOREIGN))
     def another_master_talks(self, body):

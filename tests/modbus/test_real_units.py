@@ -89,7 +89,10 @@ async def test_pymodbus_on_tcp(mode, framer):
     ids=["pymodbus in RTU", "pymodbus in ASCII", "libmodbus"],
 )
 async def test_on_a_serial_port(mode, server):
-    async with serving_on_a_port(*server) as port, open_modbus(port, mode=mode, watchdog=30) as bus:
+    async with (
+        serving_on_a_port(*server) as port,
+        open_modbus(port, mode=mode, watchdog=30, read_retries=1) as bus,
+    ):
         await use_every_function(bus.unit(1))
         await bus.unit(0).write_register(7, 42, delay_before_next=0.3)
         assert await bus.unit(1).read_holding_registers(7, 1) == [42]

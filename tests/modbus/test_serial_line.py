@@ -87,6 +87,14 @@ async def test_an_urgent_call_waits_a_watchdog_for_the_wire(units, busy_for, opt
     assert units.times[1] - units.times[0] == approx(written_at)
 
 
+async def test_after_ctrl_c_the_stop_leaves_a_dead_unit_its_whole_watchdog(units):
+    """Any sooner, and a unit that runs libmodbus would take the stop for that unit's reply."""
+    with trio.move_on_after(0.2):
+        async with units.open(on_close=lambda bus: bus.unit(1).write_coils(0, [False])) as bus:
+            await bus.unit(9).read_coils(0, 1)
+    assert units.times[1] - units.times[0] == approx(1)
+
+
 async def test_a_dead_unit_leaves_the_others_most_of_the_bus(units):
     async def poll(address):
         while True:
@@ -254,6 +262,31 @@ async def test_a_damaged_echo_is_not_silence(units):
         for _ in range(2):
             with pytest.raises(FramingError, match="echo=True"):
                 await bus.unit(9).write_register(7, 42)
+
+
+async def test_an_echo_that_comes_too_late_for_its_own_write_still_counts_for_the_next(units):
+    units.wire = FakeDevice(bytes, REQUESTS[units.mode])
+    units.wire.inject(None)
+    units.wire.inject(Delay(1.5))
+    async with units.open() as bus:
+        await bus.unit(9).write_register(7, 42)  # So far, the bytes are those of a live unit.
+        with pytest.raises(FramingError, match="echo=True"):
+            await bus.unit(9).write_register(7, 42)
+
+
+@pytest.mark.parametrize("options", [{}, {"urgent": True}])
+async def test_a_link_that_is_down_is_not_silence(mode, options):
+    async with (units := Units(mode, echo=True)).open(delay_before_next=0.5) as bus:
+        async with trio.open_nursery() as nursery:
+
+            @nursery.start_soon
+            async def unplug():
+                await trio.sleep(0.2)
+                units.wire.power_off()
+
+            with pytest.raises(CommandError):
+                await bus.unit(9).write_register(7, 42, **options)
+    assert len(units.asked) == 1
 
 
 async def test_on_a_noisy_bus_writes_succeed_but_only_a_clean_read_ends_the_doubt(units):

@@ -69,7 +69,7 @@ class SerialLine:
         self._port = port
         self._watchdog = watchdog
         self._pause = pause
-        self._may_echo = may_echo
+        self._looks_for_echo = self._may_echo = may_echo
         self._misfits = self._echoes_seen = 0
 
     async def ask(
@@ -98,6 +98,7 @@ class SerialLine:
             if not (fits := question.fits(message := self._envelope.unwrap(frame)[1:])):
                 self._misfits += 1
                 self._echoes_seen += message == ECHO_TEST.message
+                self._may_echo |= self._looks_for_echo and frame == request  # It may come late.
             return fits
 
         size = len(request) + self._envelope.size_on_wire(question.reply_size or LONGEST_MESSAGE)
