@@ -190,7 +190,7 @@ def _is_in_recovery() -> bool:
 def open_poll(
     fn: Callable[[*Args], Awaitable[T]], /, *args: *Args, every: float, name: str | None = None
 ) -> AbstractAsyncContextManager[Poll[T], None]:
-    """`async with` this for a `Poll`, which calls a function at once and then at a fixed rate.
+    """Call a function at once and then at a fixed rate, for the length of an `async with`.
 
     Calls never overlap, drift or pile up: a tick that passes during a call is skipped. A failure
     is a reading like any other, and polling goes on. Only the first failure of a series is logged.

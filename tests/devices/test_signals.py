@@ -83,6 +83,7 @@ def test_exiting_from_a_signal_handler_never_hangs(run):
 
 
 @posix_only
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "program"),
     [*product(["SIGINT", "SIGTERM"], ["one", "many", "rig"]), ("SIGINT", "recipe")],

@@ -98,7 +98,7 @@ class CommandExecutor(Block):
     def open_run(
         self, context: Mapping[str, Any] | None = None
     ) -> AbstractAsyncContextManager[ChainRun, None]:
-        """`async with` this to run the steps in the background, and get a `ChainRun` to steer.
+        """Run the steps beside an `async with` block, which gets a `ChainRun` to steer.
 
         Leaving the block waits for the run. A failure of the run cancels the block's body, and is
         raised from the `async with`::

@@ -169,7 +169,7 @@ class Device:
         prompt: bytes | None = None,
         **options: Unpack[CommandOptions],
     ) -> AbstractAsyncContextManager[Exchange, None]:
-        """`async with` this for an `Exchange`: any number of sends and receives, as one command.
+        """Open an `Exchange` with `async with`: any number of sends and receives, as one command.
 
         A reply that has not come, or not ended, when the block ends stays owed::
 

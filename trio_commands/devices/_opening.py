@@ -66,7 +66,7 @@ def open_device(
     name: str | None = None,
     record: str | os.PathLike[str] | None = None,
 ) -> AbstractAsyncContextManager[Device, None]:
-    r"""`async with` this for a `Device`, which stays connected until the block ends.
+    r"""Open a `Device`, which stays connected until the `async with` block ends.
 
     ::
 

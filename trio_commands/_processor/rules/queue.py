@@ -66,35 +66,35 @@ class Queue:
         """Whether a full queue takes the job: it is urgent, preempts, or replaces a queued job."""
         if job.options.rank[0] < 0:
             return True
-        rival = self._by_key.get(_key(job))
-        return rival is not None and rival.phase is QUEUED
+        older = self._by_key.get(_key(job))
+        return older is not None and older.phase is QUEUED
 
     def join(self, job: Job) -> Job | None:
         """Accept a job. Returns the older job with the same key, which the caller must end."""
         rank = job.options.rank
-        rival = None if job.options.key is None else self._take_key(job)
-        if rival is None or rival.phase is not QUEUED or rival.options.rank != rank:
+        older = None if job.options.key is None else self._take_key(job)
+        if older is None or older.phase is not QUEUED or older.options.rank != rank:
             self._fresh.append(job, rank)
-        elif rival in self._passed.places:
-            self._passed.insert(job, like=rival)
+        elif older in self._passed.places:
+            self._passed.insert(job, like=older)
         else:
-            self._fresh.insert(job, before=rival)
+            self._fresh.insert(job, before=older)
         job.phase = QUEUED
         self.size += 1
-        if self._fresh.first is job or rival is not None:
+        if self._fresh.first is job or older is not None:
             self._find_first()
-        return rival
+        return older
 
     def wait_for_room(self, job: Job, on_admission: Callable[[], object]) -> Job | None:
         """Like `join`, for a job that finds the queue full."""
         self.submitters[job] = Submitter(copy_context(), on_admission)
-        rival = None if job.options.key is None else self._take_key(job)
-        if rival is None:
+        older = None if job.options.key is None else self._take_key(job)
+        if older is None:
             self._outside.append(job, (0, 0))
         else:
-            self._outside.insert(job, before=rival)
+            self._outside.insert(job, before=older)
         job.phase = WAITING_FOR_ROOM
-        return rival
+        return older
 
     def leave(self, job: Job) -> Submitter | None:
         """Take a job out. Returns its submitter if it was waiting for room."""
@@ -124,9 +124,9 @@ class Queue:
             self.first = passed if passed.options.rank <= fresh.options.rank else fresh
 
     def _take_key(self, job: Job) -> Job | None:
-        rival = self._by_key.get(key := _key(job))
+        older = self._by_key.get(key := _key(job))
         self._by_key[key] = job
-        return rival
+        return older
 
 
 def _key(job: Job) -> Hashable:

@@ -11,7 +11,7 @@ from trio_commands._processor.rules.job import Job
 from trio_commands._processor.rules.options import Rank
 
 
-class _Lane:
+class _Tier:
     """The head of one rank's ring of jobs. `behind` is the first job, and `ahead` is the last."""
 
     __slots__ = ("ahead", "behind")
@@ -30,24 +30,24 @@ class RankedList:
     def __init__(self) -> None:
         self.first: Job | None = None
         self._size = 0
-        self._lanes: dict[Rank, _Lane] = {}
+        self._tiers: dict[Rank, _Tier] = {}
         self._ranks: list[Rank] = []  # A heap.
 
     def __iter__(self) -> Iterator[Job]:
-        for rank in sorted(self._lanes):
-            lane = self._lanes[rank]
-            job = lane.behind
-            while job is not lane:
+        for rank in sorted(self._tiers):
+            tier = self._tiers[rank]
+            job = tier.behind
+            while job is not tier:
                 yield job
                 job = job.behind
 
     def append(self, job: Job, rank: Rank) -> None:
-        lane = self._lanes.get(rank) or self._open_lane(rank)
-        job.ahead = last = lane.ahead
-        job.behind = lane
-        last.behind = lane.ahead = job
+        tier = self._tiers.get(rank) or self._open_tier(rank)
+        job.ahead = last = tier.ahead
+        job.behind = tier
+        last.behind = tier.ahead = job
         self._size += 1
-        if last is lane:
+        if last is tier:
             self.first = self._find_first()
 
     def insert(self, job: Job, before: Job) -> None:
@@ -68,20 +68,20 @@ class RankedList:
 
     def _find_first(self) -> Job | None:
         while self._size:
-            lane = self._lanes[self._ranks[0]]
-            if lane.behind is not lane:
-                return lane.behind  # type: ignore[no-any-return]
-            del self._lanes[heappop(self._ranks)]
+            tier = self._tiers[self._ranks[0]]
+            if tier.behind is not tier:
+                return tier.behind  # type: ignore[no-any-return]
+            del self._tiers[heappop(self._ranks)]
         return None
 
-    def _open_lane(self, rank: Rank) -> _Lane:
+    def _open_tier(self, rank: Rank) -> _Tier:
         # `_find_first` never reaches the empty rings behind a busy rank, so drop them here.
-        if len(self._lanes) > 2 * self._size + 8:
-            self._lanes = {r: lane for r, lane in self._lanes.items() if lane.behind is not lane}
-            self._ranks = sorted(self._lanes)
+        if len(self._tiers) > 2 * self._size + 8:
+            self._tiers = {r: tier for r, tier in self._tiers.items() if tier.behind is not tier}
+            self._ranks = sorted(self._tiers)
         heappush(self._ranks, rank)
-        lane = self._lanes[rank] = _Lane()
-        return lane
+        tier = self._tiers[rank] = _Tier()
+        return tier
 
 
 _Place = tuple[Rank, int]

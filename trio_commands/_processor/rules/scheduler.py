@@ -177,11 +177,11 @@ class Scheduler:
             return host is self.top and not job.options.urgent
         if self._sole[-1] not in host.enclosing_turns():
             return True
-        rivals = (self.next_in(level) for level in host.sharers() if level is not job.level)
+        sharers = (self.next_in(level) for level in host.sharers() if level is not job.level)
         return any(
-            (rival.options.rank, rival.level.served) < (job.options.rank, job.level.served)
-            for rival in rivals
-            if rival is not None and not self._is_paused(rival)
+            (other.options.rank, other.level.served) < (job.options.rank, job.level.served)
+            for other in sharers
+            if other is not None and not self._is_paused(other)
         )
 
     def _is_alone(self, level: Level) -> bool:
@@ -320,11 +320,11 @@ class Scheduler:
         return True
 
     def wait_for_room(self, job: Job, on_admission: Callable[[], object]) -> None:
-        rival = job.level.queue.wait_for_room(job, on_admission)
+        replaced = job.level.queue.wait_for_room(job, on_admission)
         if job.options.start_within != inf:
             self._start_timer(job)
-        if rival is not None:
-            rival.cancel(_REPLACED)
+        if replaced is not None:
+            replaced.cancel(_REPLACED)
 
     def _start_timer(self, job: Job) -> None:
         seconds = job.options.start_within
@@ -348,7 +348,7 @@ class Scheduler:
 
     def _accept(self, job: Job) -> None:
         level, options = job.level, job.options
-        rival = level.queue.join(job)
+        replaced = level.queue.join(job)
         if self._supervisor is not None:
             job.since = self.now()
         if level is not self.top:
@@ -358,9 +358,9 @@ class Scheduler:
         if level.queue.first is job:
             self.wake(level)
         if self.publisher.may_be_heard:
-            self.publisher.publish(job, PENDING, rival)
-        if rival is not None:
-            rival.cancel(_REPLACED)
+            self.publisher.publish(job, PENDING, replaced)
+        if replaced is not None:
+            replaced.cancel(_REPLACED)
         if options.preempt:
             for other in self.running_at(level):
                 if not (other.options.preempt or other.options.urgent):
