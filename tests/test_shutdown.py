@@ -1,8 +1,7 @@
-"""The manual's recipe for SIGTERM, in real processes. `SIGNAL_RUNS=100` runs it at length."""
+"""A program's own handler, which turns SIGTERM into Ctrl-C. `SIGNAL_RUNS=100` runs it at length."""
 
 import os
 import random
-import re
 import signal
 import socket
 import subprocess
@@ -13,12 +12,14 @@ from functools import partial
 
 import pytest
 
-from tests.helpers import ROOT
-
 RUNS = int(os.environ.get("SIGNAL_RUNS", "3"))
-RECIPE = re.search(
-    r"```python\n(import signal\n.*?)```", (ROOT / "docs/embedding.md").read_text(), re.S
-)[1]
+RECIPE = """
+import signal
+
+def stop_on_sigterm():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job may ignore it.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+"""
 COMMON = """
 import asyncio, contextlib, sys, trio
 from trio_commands import CommandError, ProcessorThread

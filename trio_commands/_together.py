@@ -17,6 +17,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 C = TypeVar("C")
 D = TypeVar("D")
+ENDED_EARLY = "a manager in open_all ended its own block before the others had opened"
 
 
 @overload
@@ -73,6 +74,7 @@ class _Group:
 
     @protected_block
     async def open(self) -> AsyncIterator[tuple[Any, ...]]:
+        has_begun = False
         try:
             async with BareNursery() as nursery:
                 try:
@@ -81,6 +83,7 @@ class _Group:
                     with self._body:
                         await (self._all_are_open.wait() if self._managers else trio.sleep(0))
                         await trio.lowlevel.checkpoint_if_cancelled()
+                        has_begun = True
                         yield tuple(self._values[place] for place in range(len(self._managers)))
                 except BaseException as error:
                     self._ending = error
@@ -89,6 +92,8 @@ class _Group:
         except BaseException as error:  # A cancellation or Ctrl-C, while the managers were left.
             self._errors.append(error)
         self._raise_errors()
+        if not has_begun:
+            raise RuntimeError(ENDED_EARLY)
 
     @enable_ki_protection
     async def _hold(self, place: int) -> None:
@@ -122,12 +127,13 @@ class _Group:
         self._body_has_ended.set()
 
     def _raise_errors(self) -> None:
-        """Each manager passes the body's error on, but it counts once."""
+        """Each manager passes the body's error on, but it counts once. So does Ctrl-C."""
         ending, known = self._ending, [] if self._ending is None else list(leaves(self._ending))
         news = [e for e in self._errors if any(leaf not in known for leaf in leaves(e))]
         errors = news if ending is None else [ending, *news]
         failures = [error for error in errors if not is_cancellation(error)]
-        if len(failures) > 1:
+        is_ctrl_c = all(isinstance(error, KeyboardInterrupt) for error in failures)
+        if len(failures) > 1 and not is_ctrl_c:
             raise BaseExceptionGroup("errors in open_all", failures) from None
         if errors:
             reraise((failures or errors)[0])

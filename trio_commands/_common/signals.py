@@ -47,7 +47,8 @@ class Guard:
         self._wards: set[Ward] = set()
         self._with_on_close: set[Ward] = set()
         self._expected = 0
-        self._has_handlers = self._is_time_to_die = False
+        self._needs_met = 0  # How many needed the handlers when those were last updated.
+        self._is_time_to_die = False
         self._fork = threading.local()
 
     # Devices
@@ -97,13 +98,13 @@ class Guard:
 
     def update_handlers(self) -> None:
         """Take the signals that nobody handles, or give them back. Only the main thread can."""
-        is_wanted = bool(self._with_on_close or self._expected or self.signal)
-        if is_wanted != self._has_handlers and _is_main_thread():
-            self._has_handlers = is_wanted
-            old, new = (signal.SIG_DFL, self._handle)[:: 1 if is_wanted else -1]
+        needs = len(self._with_on_close) + self._expected + (self.signal is not None)
+        if needs != self._needs_met and _is_main_thread():
+            old, new = (signal.SIG_DFL, self._handle)[:: 1 if needs else -1]
             for number in SIGNALS:
                 if signal.getsignal(number) == old:
                     signal.signal(number, new)
+            self._needs_met = needs
 
     def _handle(self, number: int, _frame: object) -> None:
         if self.signal is None:
@@ -116,12 +117,20 @@ class Guard:
             os._exit(128 + self.signal)  # Process 1 of a container ignores its own signals.
 
     def _start_ending(self) -> None:
-        _silence_dead_outputs()
-        with suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
-            _thread.start_new_thread(self._die, (LONGEST_ENDING,))  # The loop may be blocked.
+        silence_dead_outputs()
+        self._set_deadline()
         for ward in list(self._wards):
             with suppress(trio.RunFinishedError):
                 ward.token.run_sync_soon(ward.make_safe)
+
+    def _set_deadline(self) -> None:
+        """The process must end even if a loop is blocked."""
+        try:
+            _thread.start_new_thread(self._die, (LONGEST_ENDING,))
+        except RuntimeError:  # Python 3.12 starts no thread while it exits.
+            if hasattr(signal, "SIGALRM"):
+                signal.signal(signal.SIGALRM, lambda *_: self._die())
+                signal.setitimer(signal.ITIMER_REAL, LONGEST_ENDING)
 
     def _die(self, after: float = 0) -> None:
         """Only the main thread can restore the default handler, so ours is run there once more."""
@@ -177,12 +186,18 @@ def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def _silence_dead_outputs() -> None:
-    """Once the terminal has gone, a `print` in `on_close` would raise before the heater is off."""
-    if hasattr(select, "poll"):
-        outputs = select.poll()
-        for descriptor in (1, 2):
-            outputs.register(descriptor, select.POLLHUP | select.POLLERR)
-        with suppress(OSError):
-            for descriptor, _ in outputs.poll(0):
-                os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+def silence_dead_outputs() -> bool:
+    """Once the terminal or `tee` has gone, a `print` would raise before the heater is off.
+
+    True if stdout or stderr was found dead, and now leads nowhere.
+    """
+    if not hasattr(select, "poll"):
+        return False
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLHUP | select.POLLERR)
+    with suppress(OSError), open(os.devnull, "wb") as nowhere:
+        for descriptor, _ in (dead := outputs.poll(0)):
+            os.dup2(nowhere.fileno(), descriptor)
+        return bool(dead)
+    return False

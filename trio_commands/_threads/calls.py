@@ -113,15 +113,23 @@ class Call:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(finished.set)
 
+        def look_up() -> None:
+            guard.update_handlers()
+            if self.result is None:
+                loop.call_later(LOOK_UP_EVERY, look_up)
+
         loop, finished = asyncio.get_running_loop(), asyncio.Event()
         task: Any = asyncio.current_task()
         earlier_cancellations = task.cancelling() - (task in _cancellation_is_due)
         self._on_finish = tell_loop
         self._send(self)
         try:
+            look_up()
             if self.result is None:
                 await finished.wait()
         except asyncio.CancelledError as cancellation:
+            # Ctrl-C may have cancelled the task while it ran, so that this one was counted already.
+            earlier_cancellations = min(earlier_cancellations, task.cancelling() - 1)
             self._trio_thread.call(self.cancel, cancellation)
             while self.result is None:
                 with suppress(asyncio.CancelledError):

@@ -90,7 +90,7 @@ class Block(Call):
     """One `thread.open`, which has a task of its own. As a `Call`, it stands for the leaving."""
 
     def __init__(self, trio_thread: TrioThread, manager: AbstractAsyncContextManager[Any]) -> None:
-        super().__init__(trio_thread, lambda _: trio_thread.call(self._leave_for_owner))
+        super().__init__(trio_thread, lambda _: self._ask_to_leave())
         self.entered = Entered()
         self.owners_error: BaseException | None = None
         self.has_ended = trio.Event()
@@ -120,6 +120,13 @@ class Block(Call):
     def cancel(self, cause: BaseException) -> None:
         self.entered.fail(cause)
         self.leave()
+
+    def _ask_to_leave(self) -> None:
+        """On the owner's thread. A forked child has nothing to close, and nobody to wait for."""
+        if self._trio_thread.is_in_parent_process:
+            self.finish(outcome.Value(None))
+        else:
+            self._trio_thread.call(self._leave_for_owner)
 
     def _leave_for_owner(self) -> None:
         self._is_awaited = True

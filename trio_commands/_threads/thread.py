@@ -37,6 +37,7 @@ from trio_commands._threads.host import Caller, Host
 
 T = TypeVar("T")
 P = ParamSpec("P")
+CALLS_AT_EXIT = 10  # Ctrl-C can end each before its first line. One that gets further is enough.
 NO_WATCHDOG = (
     "submit needs to know how long a job may run: give ProcessorThread(watchdog=seconds). "
     "To use a device, use call() instead"
@@ -233,16 +234,22 @@ class ProcessorThread(Executor):
     # Shutting down, on the caller's thread
 
     def _shut_down_at_exit(self) -> None:
-        if not (self._is_past_waiting or self._trio_thread.is_in_parent_process):
-            self._trio_thread.call(self._host.note_exit)
-            self._shut_down(getattr(sys, "last_value", None))  # The error that ended the program.
+        if not self._is_past_waiting:
+            uncaught_error = getattr(sys, "last_value", None)
+            self._shut_down(uncaught_error, at_exit=True)
 
     def _shut_down(
-        self, error: BaseException | None, wait: bool = True, cancel_futures: bool = False
+        self,
+        error: BaseException | None,
+        wait: bool = True,
+        cancel_futures: bool = False,
+        at_exit: bool = False,
     ) -> None:
         if self._trio_thread.is_in_parent_process:
             return
         with ctrl_c_noted(ctrl_cs := list[KeyboardInterrupt]()):
+            if at_exit:
+                self._trio_thread.call(self._host.note_exit)
             self.processor._inbox.refuse()
             for future in self.processor._inbox.unresolved.copy() if cancel_futures else ():
                 future.cancel()
@@ -354,7 +361,7 @@ class ProcessorThread(Executor):
         self._trio_thread = current_trio_thread()
         async with opening as self.processor, BareNursery() as nursery:
             self._host = Host(self.processor, nursery)
-            for _ in range(2):  # Ctrl-C can end the first call before its first line.
+            for _ in range(CALLS_AT_EXIT):
                 atexit.register(self._shut_down_at_exit)
             try:
                 started.set_result(None)

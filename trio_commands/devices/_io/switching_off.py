@@ -18,6 +18,7 @@ from trio_commands import CommandError, CommandTimeoutError, RecoveryError
 from trio_commands._common.callables import is_awaitable
 from trio_commands._common.errors import add_note, leaves, reraise
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.signals import silence_dead_outputs
 from trio_commands._common.workarounds.interruptions import interruptions_in
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.driver import Driver
@@ -148,8 +149,11 @@ class SwitchOff:
     async def _run_with_retries(self, functions: list[_Function]) -> None:
         for _ in range(MOST_RUNS):
             for place, function in enumerate(functions):
-                if (share := (self._deadline - trio.current_time()) / (len(functions) - place)) > 0:
-                    await self._run_within(share, function)
+                time_left = max(0, self._deadline - trio.current_time())
+                if (
+                    time_left or function.error is None
+                ):  # One that never ran must not pass for done.
+                    await self._run_within(time_left / (len(functions) - place), function)
             functions = [function for function in functions if function.is_worth_retrying]
             self._driver.supervision.skip_recovery_in_last()  # From now on, we do the waiting.
 
@@ -172,20 +176,25 @@ class SwitchOff:
             function.error = CommandTimeoutError(f"{label}on_close used up its {seconds:.3g} s")
 
     async def _call(self, function: _Function) -> Exception | None:
-        """Ctrl-C is kept out of the function, but can still land in a command that it runs."""
+        """Start it again at once after what is no fault of the device, and count no run for that.
+
+        Ctrl-C is kept out of the function, but can still land in a command that it runs. And a
+        `print` can meet a terminal that has closed, before any signal has said so.
+        """
         for _ in range(MOST_CTRL_CS):
             try:
                 if is_awaitable(work := function.call()):
                     await work  # type: ignore[misc]
                 return None
             except BaseException as error:
-                if not (interruptions := interruptions_in(error)):
-                    if isinstance(error, Exception):
-                        return error
+                if interruptions := interruptions_in(error):
+                    self._interruption = self._interruption or interruptions[0]
+                    if isinstance(interruptions[0], SystemExit):
+                        break
+                elif not isinstance(error, Exception):
                     raise
-                self._interruption = self._interruption or interruptions[0]
-                if isinstance(interruptions[0], SystemExit):
-                    break
+                elif not _may_be_from_dead_output(error):
+                    return error
         return None
 
     async def _find_lost_sends(self) -> list[_Function]:
@@ -194,3 +203,7 @@ class SwitchOff:
             with trio.move_on_at(self._deadline):
                 await self._connector.confirm_last_write()
         return [f for f in unconfirmed if f.resets_before != self._connector.resets]
+
+
+def _may_be_from_dead_output(error: Exception) -> bool:
+    return any(isinstance(leaf, OSError) for leaf in leaves(error)) and silence_dead_outputs()

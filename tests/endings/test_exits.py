@@ -1,0 +1,131 @@
+"""Ctrl-C, uncaught errors and notebooks, in real processes. `SIGNAL_RUNS=100` runs more storms."""
+
+import random
+import signal
+import threading
+import time
+
+import pytest
+
+from tests.endings.bench import KINDS, PATIENT, RUNS, posix_only, until
+from tests.helpers import ROOT
+
+pytestmark = posix_only
+SLOW_TO_CLOSE = 'opening, work = lambda: heater(says(b"HOLD", b"OFF")), says(b"ON")'
+CHAIN = """
+    from trio_commands.chains import CommandExecutor
+    async def heat(_):
+        while True:
+            await device.request(b"ON")
+    thread = ProcessorThread(watchdog=600)
+    device = thread.enter(heater())
+    thread.enter(CommandExecutor(heat).open_run())
+"""
+
+
+def storm(child, seconds):
+    ends_at = time.monotonic() + seconds
+    while time.monotonic() < ends_at:
+        child.send_signal(signal.SIGINT)
+        time.sleep(random.uniform(0, 0.002))
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_number_of_ctrl_cs_stops_on_close(bench, kind, run):
+    child = bench.start(SLOW_TO_CLOSE, KINDS[kind])
+    bench.hears("ON")
+    storm(child, 0.1)
+    bench.hears("HOLD")
+    storm(child, 0.1)
+    bench.release()
+    storm(child, 0.02)
+    assert bench.status() != 0
+    assert bench.heard[-2:] == ["HOLD", "OFF"]
+
+
+@pytest.mark.parametrize("kind", ["open_all", "blocking", "asyncio"])
+def test_several_ctrl_cs_come_out_as_one_bare_interrupt(bench, kind):
+    child = bench.start(SLOW_TO_CLOSE, KINDS[kind])
+    bench.hears("ON")
+    child.send_signal(signal.SIGINT)
+    bench.hears("HOLD")
+    for _ in range(3):
+        child.send_signal(signal.SIGINT)
+        time.sleep(0.03)
+    bench.release()
+    assert (bench.status(), bench.heard[-1]) == (-signal.SIGINT, "OFF")
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_ctrl_c_at_the_interpreters_exit_stops_no_threads_on_close(bench, run):
+    program = """
+        for name in (b"a", b"b"):
+            ProcessorThread().enter(heater(says(b"HOLD", b"OFF " + name)))
+    """
+    child = bench.start(program)
+    bench.hears("HOLD")
+    storm(child, 0.1)
+    bench.release()
+    storm(child, 0.1)
+    bench.status()
+    assert bench.heard == ["HOLD", "OFF b", "HOLD", "OFF a"]
+
+
+def test_an_uncaught_error_stops_an_entered_chain_and_waits_for_no_job(bench):
+    program = """
+        async def job():
+            await device.wait_for(DeviceState.CLOSED)
+        from trio_commands.devices import DeviceState
+        thread.submit(job)
+        input()
+    """
+    bench.start(CHAIN, program)
+    bench.hears("ON")
+    assert (bench.status(), bench.heard[-1]) == (1, "OFF")
+    assert bench.errors.splitlines()[-1].startswith("EOFError")
+
+
+def test_at_an_ordinary_exit_a_chain_is_stopped_but_a_device_finishes_its_queue(bench):
+    program = """
+        async def last():
+            await trio.sleep(0.1)
+            await device.request(b"last")
+        sys.stdin.read()
+        thread.call(device.processor.enqueue, last)
+    """
+    bench.start(CHAIN, program)
+    bench.hears("ON")
+    assert (bench.status(), bench.errors, bench.heard[-2:]) == (0, "", ["last", "OFF"])
+
+
+def test_a_notebook_restarts_while_another_instrument_is_off(bench, monkeypatch, tmp_path):
+    """Jupyter asks the kernel to exit, then sends SIGTERM, and after as long again SIGKILL."""
+
+    def release_once_off():
+        until(lambda: "OFF" in bench.heard)
+        bench.release()
+
+    manager = pytest.importorskip("jupyter_client.manager")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    cells = [
+        bench.prelude,
+        "thread = ProcessorThread()\nbath = thread.enter(heater())",
+        "thread.enter(heater(says(b'HOLD')))",
+        "await thread.acall(bath.request, b'ON')",
+    ]
+    kernel = manager.KernelManager(connection_file=str(tmp_path / "kernel.json"), ip="127.0.0.1")
+    kernel.start_kernel(cwd=tmp_path)
+    client = kernel.blocking_client()
+    try:
+        client.start_channels()
+        client.wait_for_ready(PATIENT)
+        for cell in cells:
+            assert client.execute_interactive(cell, timeout=PATIENT)["content"]["status"] == "ok"
+        threading.Thread(target=release_once_off).start()
+        kernel.shutdown_kernel(restart=True)  # The first half of a restart.
+    finally:
+        client.stop_channels()
+        kernel.shutdown_kernel(now=True)
+    assert sorted(bench.heard) == ["HOLD", "OFF", "ON"]
