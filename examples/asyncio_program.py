@@ -9,15 +9,13 @@ from trio_commands.testing import FakeDevice
 LINES = Delimited(b"\n")
 
 
-async def main(thread, device):
-    async def ask(question):
-        return await thread.acall(device.request, question)
-
-    print(await asyncio.gather(ask(b"volts?"), ask(b"amps?")))
+async def main(thread, connect):
+    async with thread.open(open_device(connect, LINES, watchdog=1)) as meter:
+        volts, amps = thread.acall(meter.request, b"volts?"), thread.acall(meter.request, b"amps?")
+        print(await asyncio.gather(volts, amps))
 
 
 if __name__ == "__main__":
-    meter = FakeDevice({b"volts?": b"12.0", b"amps?": b"0.5"}.get, LINES)
-    with ProcessorThread(watchdog=5) as thread:
-        device = thread.enter(open_device(meter.connect, LINES, watchdog=1))
-        asyncio.run(main(thread, device))
+    fake = FakeDevice({b"volts?": b"12.0", b"amps?": b"0.5"}.get, LINES)
+    with ProcessorThread() as thread:
+        asyncio.run(main(thread, fake.connect))

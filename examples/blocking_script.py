@@ -36,7 +36,7 @@ class Move(CallbackCommand[int]):
 
 def main():
     stage = VendorStage()
-    with ProcessorThread(watchdog=1) as thread:
+    with ProcessorThread(watchdog=1) as thread:  # Only `submit` needs a watchdog.
         moves = [thread.submit(Move(stage, to)) for to in (10, 5000, 20)]
         for move in moves:
             try:

@@ -4,9 +4,10 @@ Needs the `qt` extra.
 """
 
 import math
+import signal
 
 import trio
-from PySide6.QtCore import Qt, Signal
+from PySide6.QtCore import Qt, QTimer, Signal
 from PySide6.QtWidgets import QApplication, QLabel, QPushButton, QVBoxLayout, QWidget
 
 from trio_commands import ProcessorThread
@@ -46,7 +47,10 @@ class Window(QWidget):
 
 def main(on_start=lambda window: None):
     application = QApplication([])
-    with ProcessorThread(watchdog=5) as thread:
+    # Python handles signals only while it runs, and an idle window would never let it.
+    QTimer(application, interval=200, timeout=lambda: None).start()
+    signal.signal(signal.SIGINT, lambda *_: application.quit())  # Qt swallows KeyboardInterrupt.
+    with ProcessorThread() as thread:
         window = Window(thread)
         try:
             window.show()

@@ -136,6 +136,25 @@ def test_a_device_may_be_opened_inside_a_call(bench, call):
     assert (bench.status(), bench.heard) == (-SIGTERM, ["ON", "OFF"])
 
 
+def test_a_qt_program_with_a_timer_switches_off(bench):
+    pytest.importorskip("PySide6")
+    program = """
+        sys.path.append("examples")
+        os.environ["QT_QPA_PLATFORM"] = "offscreen"
+        import qt_window
+
+        def on_start(window):
+            window.run.interrupt()  # Now only the timer runs Python.
+            device = (thread := ProcessorThread()).enter(heater())
+            threading.Timer(0.2, thread.call, [device.request, b"ON"]).start()
+        qt_window.main(on_start)
+    """
+    child = bench.start(program)
+    bench.hears("ON")
+    child.terminate()
+    assert (bench.status(), bench.heard) == (-SIGTERM, ["ON", "OFF"])
+
+
 # Between the signal and the death
 
 

@@ -231,8 +231,7 @@ def test_acall_loses_no_value_to_a_timeout(thread, limit):
     numbers, got = list(range(150 * len(RUNS))), []
     sending, receiving = trio.open_memory_channel(len(numbers))
     thread.call(thread.enter(trio_nursery()).start_soon, produce)
-    with suppress(Exception):
-        asyncio.run(main())
+    asyncio.run(main())
     assert got == numbers
 
 

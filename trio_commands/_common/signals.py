@@ -118,19 +118,11 @@ class Guard:
 
     def _start_ending(self) -> None:
         silence_dead_outputs()
-        self._set_deadline()
+        with suppress(RuntimeError):  # Early releases of Python 3.12 start no thread at exit.
+            _thread.start_new_thread(self._die, (LONGEST_ENDING,))  # The loop may be blocked.
         for ward in list(self._wards):
             with suppress(trio.RunFinishedError):
                 ward.token.run_sync_soon(ward.make_safe)
-
-    def _set_deadline(self) -> None:
-        """The process must end even if a loop is blocked."""
-        try:
-            _thread.start_new_thread(self._die, (LONGEST_ENDING,))
-        except RuntimeError:  # Python 3.12 starts no thread while it exits.
-            if hasattr(signal, "SIGALRM"):
-                signal.signal(signal.SIGALRM, lambda *_: self._die())
-                signal.setitimer(signal.ITIMER_REAL, LONGEST_ENDING)
 
     def _die(self, after: float = 0) -> None:
         """Only the main thread can restore the default handler, so ours is run there once more."""

@@ -57,6 +57,11 @@ class ProcessorThread(Executor):
     Its methods work from any thread. After the shutdown, or in a forked child, those that take
     work raise `RuntimeError`.
 
+    The end of its `with` block is `shutdown()`. After an error or Ctrl-C, calls are cancelled, and
+    what was entered is left with an error, without waiting for jobs. If it is still open when the
+    program exits, it shuts down then: as after an error if an error ended the program, and
+    otherwise so only for what opened no device, such as a chain.
+
     Args:
         watchdog: Seconds that a submitted job may run. Only `submit` needs it.
         options: The other keywords of `open_processor`.
@@ -200,6 +205,9 @@ class ProcessorThread(Executor):
             with thread.open(open_modbus(TCP(host, 502))) as bus:
                 print(thread.call(bus.unit(1).read_holding_registers, 0, 2))
 
+        If the manager crashes, that is logged at once, and raised at the end of the block. A block
+        that is still open at the shutdown is closed then, before what was entered.
+
         Args:
             manager: Such as `open_device(...)`.
         """
@@ -210,8 +218,9 @@ class ProcessorThread(Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse new work, finish the rest, leave what was entered, and end the thread.
 
-        Calls from daemon threads are cancelled. Ctrl-C cuts the work short, and a second one also
-        cancels the jobs that run. But no number of them ends the wait while a device is open.
+        Calls from daemon threads are cancelled, and so are requests that a pause holds, once no job
+        is left to resume them. Ctrl-C cuts the work short, and a second one also cancels the jobs
+        that run. But no number of them ends the wait while a device is open.
 
         Args:
             wait: Block until all that is done.
