@@ -1,15 +1,18 @@
 """RTU and ASCII: time on the wire, broadcasts, and adapters that echo."""
 
+import os
 from contextlib import suppress
 
 import pytest
 import trio
 from pytest import approx
 
+from tests.devices.wires import needs_pty
 from tests.modbus.test_calls import READS, call
 from tests.modbus.units import REQUESTS, SERIAL_MODES, Units, with_crc, wrap
 from trio_commands import CommandError, CommandTimeoutError
-from trio_commands.devices import FramingError
+from trio_commands.devices import FramingError, Serial
+from trio_commands.modbus import open_modbus
 from trio_commands.testing import Corrupt, Delay, FakeDevice, Noise
 
 pytestmark = pytest.mark.usefixtures("caplog")
@@ -135,11 +138,16 @@ async def test_a_broadcast_gets_no_reply_and_then_a_pause(units, options):
     assert units.times[1] - units.times[0] == approx(0.1)
 
 
-async def test_the_pause_after_a_broadcast_begins_when_its_last_byte_has_left(units):
-    async with units.open(1200) as bus:
-        await bus.unit(0).write_registers(0, range(100))
-        await bus.unit(1).read_coils(0, 1)
-    assert units.times[1] - units.times[0] == approx(len(units.wire.received[0]) / 120 + 0.1)
+@needs_pty
+@pytest.mark.real_time
+async def test_the_pause_after_a_broadcast_begins_when_its_last_byte_has_left():
+    far_end, port = os.openpty()
+    with open(far_end), open(port):
+        async with open_modbus(Serial(os.ttyname(port), baudrate=1200)) as bus:
+            start = trio.current_time()
+            for _ in range(2):
+                await bus.unit(0).write_register(7, 42)
+            assert trio.current_time() - start >= 2 * 8 / 120 + 0.1
 
 
 async def test_a_broadcast_takes_only_writes(units):

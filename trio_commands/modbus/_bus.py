@@ -79,7 +79,7 @@ def open_modbus(
     on_close: Hook | Sequence[Hook] | None = None,
     **options: Unpack[DeviceOptions],
 ) -> AbstractAsyncContextManager[Bus]:
-    """`async with` this for a `Bus`, which stays connected until the block ends.
+    """Open a `Bus`, which stays connected until the `async with` block ends.
 
     ::
 

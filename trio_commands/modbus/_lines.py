@@ -112,8 +112,7 @@ class SerialLine:
                 f"unit 0 is a broadcast, which none answers: {question.name} needs a unit"
             )
         timed = self._timed(len(request), options)
-        pause = self._on_wire(len(request)) + AFTER_BROADCAST  # A send ends before it has left.
-        timed["delay_before_next"] = max(timed["delay_before_next"], pause)
+        timed["delay_before_next"] = max(timed["delay_before_next"], AFTER_BROADCAST)
         await device.send(request, **timed)
         return question.reply_start
 
@@ -133,13 +132,11 @@ class SerialLine:
             raise FramingError(f"{device.processor.name}: {ECHOES}")
         self._may_echo &= self._oddities() > oddities
 
-    def _on_wire(self, size: int) -> float:
-        return 0 if self._port is None else size * self._port.seconds_per_byte
-
     def _timed(self, size: int, options: dict[str, Any]) -> dict[str, Any]:
+        on_wire = 0 if self._port is None else size * self._port.seconds_per_byte
         timed = {
             **options,
-            "watchdog": options.get("watchdog", self._watchdog) + self._on_wire(size),
+            "watchdog": options.get("watchdog", self._watchdog) + on_wire,
             "delay_before_next": max(options.get("delay_before_next", 0), self._pause),
         }
         if options.get("urgent"):  # A stop that collides with a reply stops nothing.
