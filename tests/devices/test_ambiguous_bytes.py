@@ -109,6 +109,14 @@ async def test_no_empty_frame_follows_a_prompt(nursery):
     assert (prompt.value, seen) == (b"> ", [b"RING"])
 
 
+async def test_a_receive_that_begins_in_mid_frame_gets_the_next_whole_frame(nursery):
+    async with by_hand() as (device, say), device.exchange() as x:
+        await say(b"21.")
+        reading = attempt(nursery, x.receive)
+        await say(b"50\n21.51\n")
+    assert reading.value == b"21.51"
+
+
 # Sends of an exchange
 
 
@@ -181,6 +189,31 @@ async def test_an_event_is_tested_once_however_many_sends_are_unanswered(wire):
             assert await device.events.receive() == b"+event"
             x.done()
     assert claimed == [b"+event"]
+
+
+async def test_no_prompt_is_looked_for_once_its_exchange_has_ended(nursery):
+    class Lines:
+        """Each look at the unfinished frame copies all of it."""
+
+        encode, looks = staticmethod(LINES.encode), 0
+
+        def decoder(self):
+            self.inner = LINES.decoder()
+            self.feed = self.inner.feed
+            return self
+
+        @property
+        def pending(self):
+            self.looks += 1
+            return self.inner.pending
+
+    async with by_hand(framing := Lines()) as (device, say):
+        async with device.exchange(prompt=b"> ") as x:
+            await x.send(b"a")
+            x.done()
+        reply = attempt(nursery, device.request, b"b")
+        await say(*[b"x" * 1000] * 50, b"\n")
+    assert len(reply.value) == 50_000 and framing.looks < 10
 
 
 # What errors say

@@ -332,3 +332,23 @@ async def test_under_silence_a_timeout_drops_no_frame_of_another_request(nursery
         await trio.sleep(0.1)
         frames = await device.request_until(b"1?", b"1end".__eq__, accept=bool, watchdog=5)
     assert (dead.type, frames) == (CommandTimeoutError, [b"1a", b"1b", b"1end"])
+
+
+@pytest.mark.parametrize("is_last", [None, bool])
+async def test_the_watchdog_ends_a_send_that_waits_for_its_exchanges_lost_reply(wire, is_last):
+    async with open_bus(wire) as device:
+        with takes(1), pytest.raises(CommandTimeoutError, match="nothing was received"):
+            async with device.exchange() as x:
+                await x.send(b"!lost 1", is_last=is_last)
+                await x.send(b"next 1")
+    assert wire.received == [b"!lost 1"]
+
+
+async def test_a_receive_that_drew_nothing_does_not_hold_up_the_next_send_to_its_tag(wire):
+    async with open_bus(wire) as device, device.exchange() as x:
+        with takes(0.2):
+            for _ in range(2):
+                await x.send(b"1", is_last=bool)
+                assert await x.receive() == b"re 1"
+                with trio.move_on_after(0.1):
+                    await x.receive()

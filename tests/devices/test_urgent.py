@@ -11,6 +11,7 @@ from tests.devices.wires import attempt, fake_device, lose, takes
 from tests.helpers import logged_errors
 from trio_commands import CommandCancelled, CommandTimeoutError, Halted, RecoveryError
 from trio_commands.devices import AwaitReply, Delimited, DeviceState, Reconnect, Tagged, open_device
+from trio_commands.devices._protocol.entries import Entry
 from trio_commands.testing import Delay, Drop
 
 pytestmark = pytest.mark.usefixtures("caplog")
@@ -338,6 +339,39 @@ async def test_the_error_of_on_close_is_raised_or_else_logged(wire, caplog):
         async with fake_device(wire, on_close=lambda _: 1 / 0):
             await trio.sleep_forever()
     assert [type(error) for error in logged_errors(caplog)] == [ZeroDivisionError] * 2
+
+
+async def test_a_banner_that_is_read_just_before_send_now_does_not_keep_it_back(wire):
+    async with fake_device(wire, is_reset=b"BOOT".__eq__) as device:
+        wire.emit(b"BOOT")
+        await device.send_now(b"!stop")
+        wire.emit(b"BOOT")
+        await device.send_now(b"!stop")
+    assert wire.received == [b"!stop"] * 2
+
+
+async def test_an_urgent_exchange_that_only_listens_cancels_whom_it_cuts_off(wire, nursery):
+    async with fake_device(wire, resync=Reconnect()) as device:
+        rival = attempt(nursery, device.request, b"!a")
+        await trio.sleep(0.1)
+        async with device.exchange(urgent=True) as x:
+            with trio.move_on_after(0.2):
+                await x.receive()
+    assert (rival.type, rival.after) == (CommandCancelled, 0.15)
+
+
+async def test_a_send_of_an_urgent_exchange_does_not_visit_all_that_went_before(wire, monkeypatch):
+    def count(entry, request, is_with=Entry.is_with):
+        visits.append(entry)
+        return is_with(entry, request)
+
+    visits = []
+    monkeypatch.setattr(Entry, "is_with", count)
+    async with fake_device(wire) as device, device.exchange(urgent=True) as x:
+        for _ in range(200):
+            await x.send(b"!a", is_last=bool)
+        x.done()
+    assert 200 < len(visits) < 200 * 10
 
 
 async def test_send_now_can_be_raw_and_passes_a_halt(wire):

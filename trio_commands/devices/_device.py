@@ -21,7 +21,7 @@ from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.errors import ConnectionLost
 from trio_commands.devices._io.readiness import IS_CLOSED, Readiness, is_unwinding
-from trio_commands.devices._io.requests import UNADDRESSED, Requester, lone_entry
+from trio_commands.devices._io.requests import Requester, lone_entry
 from trio_commands.devices._protocol.diagnosis import why_not_ready, why_unanswered
 from trio_commands.devices._protocol.entries import (
     Conversation,
@@ -213,7 +213,7 @@ class Device:
         """
         self._require_own_thread("send_now")
         driver, core, watchdog = self._driver, self._core, self._settings.watchdog
-        entry = lone_entry(self._requester.make_send(payload, UNADDRESSED, raw=raw), None)
+        entry = lone_entry(self._requester.make_send_now(payload, raw=raw), None)
         await trio.lowlevel.checkpoint()
         with trio.move_on_after(watchdog):
             while core.link.phase is LISTENING:

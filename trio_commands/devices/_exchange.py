@@ -132,7 +132,7 @@ class Exchange:
 
         def make_entry(request: Request, _: object) -> Entry:
             if attempts:
-                self._parts.remove(attempts[-1])
+                self._forget_if_unsent(attempts[-1])
             attempts.append(self._add_send(request, is_retry=bool(attempts)))
             return attempts[-1].entry
 
@@ -215,6 +215,9 @@ class Exchange:
     def _note_failed_send(self, part: _Part, error: BaseException) -> None:
         part.is_error_raised = isinstance(error, Exception) and part.entry.reply.error is not None
         self._give_up(part)
+        self._forget_if_unsent(part)
+
+    def _forget_if_unsent(self, part: _Part) -> None:
         if part.entry.went_nowhere and part in self._parts:
             self._parts.remove(part)
 
@@ -227,7 +230,10 @@ class Exchange:
         else:
             request = self._requester.make_listener()
         self._check_usable()
-        request = await self._readiness.prepare(self._adopt(request), self._handle)
+        try:
+            request = await self._readiness.prepare(self._adopt(request), self._handle)
+        finally:
+            self._requester.cancel_rivals(self._handle)
         self._check_usable()
         self._session = self._link.session
         self._core.listen(self._add(request).entry, trio.current_time())
@@ -291,6 +297,7 @@ class Exchange:
 
     def _close(self, *, is_cut_short: bool) -> None:
         self._is_closed = True
+        self._core.end_exchange(self._conversation)
         owes = is_cut_short and self._last_sent is not None
         owes_guessed = False
         for part in self._parts:

@@ -190,14 +190,26 @@ class Readiness:
     # For a request that has its turn already
 
     async def prepare(self, request: Request, command: Handle) -> Request:
-        """Wait until it may be written, outside the watchdog. Returns it with what is now known."""
+        """Wait until the request may be written, and return it with what its command adds.
+
+        The watchdog stops while the device is not ready, since `recover_timeout` bounds that wait.
+        But only the watchdog bounds a wait for the reply to the same exchange's last send.
+        """
         request = request._replace(
             is_urgent=command.is_urgent,
             is_from_on_connect=self._is_caller_in_on_connect(),
             pause_after=command.delay_before_next,
         )
-        if self._may_write(request, command):
-            return request
+        while not self._may_write(request, command):
+            if self._core.ledger.waits_for_own_exchange(request):
+                await self._driver.changed.wait()
+                await trio.lowlevel.checkpoint_if_cancelled()
+            else:
+                await self._wait_for_device(request, command)
+                break
+        return request
+
+    async def _wait_for_device(self, request: Request, command: Handle) -> None:
         try:
             with command.watchdog_stopped():
                 await (self._reach if request.is_urgent else self._clear_the_way)(request, command)
@@ -205,7 +217,6 @@ class Readiness:
         except (OutOfStep, ConnectionLost) as cause:
             message = f"{self._driver.label}nothing was sent: {cause}"
             raise RecoveryError(message, command.command) from cause
-        return request
 
     def refuse_if_closed(self, command: Handle | None) -> None:
         if self._core.link.phase is CLOSED or self._connector.is_closing:

@@ -34,7 +34,7 @@ from trio_commands.devices._protocol.resync import FORGET
 from trio_commands.devices._protocol.vocabulary import READY
 
 URGENT_ATTEMPTS = 3
-UNADDRESSED = object()  # For a write that is addressed to no tag, if there are tags.
+_UNADDRESSED = object()  # The tag of a `send_now`, if there are tags.
 EntryMaker = Callable[[Request, Handle | None], Entry]
 
 
@@ -69,9 +69,13 @@ class Requester:
         data = check_bytes("payload", payload) if raw else self._encode(payload)
         return Request(data, self._tag_for(payload, tag), accept, is_last)
 
-    def make_send(self, payload: bytes, tag: Hashable, *, raw: bool = False) -> Request:
+    def make_send(self, payload: bytes, tag: Hashable) -> Request:
+        return Request(self._encode(payload), self._tag_for(payload, tag), expects_reply=False)
+
+    def make_send_now(self, payload: bytes, *, raw: bool) -> Request:
         data = check_bytes("payload", payload) if raw else self._encode(payload)
-        return Request(data, self._tag_for(payload, tag), expects_reply=False)
+        tag = None if self._settings.tag_of is None else _UNADDRESSED
+        return Request(data, tag, expects_reply=False, is_send_now=True)
 
     def make_listener(self) -> Request:
         """For whatever comes next, with any tag. Under `Tagged()`, only a greeting may."""
@@ -90,7 +94,7 @@ class Requester:
 
     def _tag_for(self, payload: bytes, tag: Hashable) -> Hashable:
         if (tag_of := self._settings.tag_of) is None:
-            if tag is not None and tag is not UNADDRESSED:
+            if tag is not None:
                 raise ValueError("tag= needs open_device(tag_of=...), to find it in the replies")
             return None
         check_hashable("a tag", tag := tag_of(payload) if tag is None else tag)
@@ -123,7 +127,7 @@ class Requester:
                     request = await self._readiness.prepare(request, command)
                 entry = make_entry(request, command)
             except BaseException:
-                self._give_up_before_writing(command)
+                self.cancel_rivals(command)
                 raise
             reply, connection = entry.reply, self._connector.connection
             assert connection is not None
@@ -154,7 +158,8 @@ class Requester:
         is_open = core.state is READY and not (self._driver.supervision.has_last or guard.signal)
         return is_open and not is_special and core.ledger.is_clear_for(request)
 
-    def _give_up_before_writing(self, command: Handle | None) -> None:
+    def cancel_rivals(self, command: Handle | None) -> None:
+        """For an urgent command that has cut other requests off, and then writes nothing."""
         if command is not None and command.is_urgent:
             self._core.ledger.cancel_rivals()
             self._driver.act()

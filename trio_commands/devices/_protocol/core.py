@@ -15,11 +15,12 @@ giving bytes from `next_write`, and through `deadline`.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 from trio_commands.devices._protocol.entries import (
     AWAITED,
     QUEUED,
+    Conversation,
     Entry,
     Reply,
     Request,
@@ -150,9 +151,9 @@ class Core:
         self._sorter.drop_unfinished()
         self.actions.append(hang_up)
 
-    def _fail_all(self, now: float, why: Exception) -> None:
+    def _fail_all(self, now: float, why: Exception, *, but: Collection[Entry] = ()) -> None:
         for entry in (*self.outbox.waiting, *self.ledger.awaited, *self.reader.echoes.expected):
-            if entry.stage in (QUEUED, AWAITED):
+            if entry.stage in (QUEUED, AWAITED) and entry not in but:
                 self.ledger.fail(entry, why)
                 self._let_go(entry, now)
 
@@ -161,7 +162,9 @@ class Core:
         if self.outbox.last_write is not None or not self.link.needs_on_connect:
             self._sorter.drop_greeting()
             self.link.reset()
-            self._fail_all(now, Broken("the device was reset"))
+            # A `send_now` may be a stop, and can as well be written after the reset.
+            unaffected = {entry for entry in self.outbox.waiting if entry.request.is_send_now}
+            self._fail_all(now, Broken("the device was reset"), but=unaffected)
         self.ledger.note_reset(now)
         self._prober.note_banner()
         if self.ledger.debts:  # With `Marker`, probe after a reset: old replies may still come.
@@ -290,6 +293,9 @@ class Core:
         self.ledger.release(entry, now)
         self.ledger.discard_unread(entry, Fate.UNREAD)
         self._update(now)
+
+    def end_exchange(self, conversation: Conversation) -> None:
+        self.ledger.forget_prompt(conversation)
 
     def _let_go(self, entry: Entry, now: float) -> None:
         if entry.stage is QUEUED:

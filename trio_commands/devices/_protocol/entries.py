@@ -43,6 +43,7 @@ class Request(NamedTuple):
     conversation: Conversation | None = None
     is_listener: bool = False  # Nothing is written: it takes what the device says next.
     is_probe: bool = False
+    is_send_now: bool = False  # It waits for no turn, no resync and no `on_connect`.
     is_urgent: bool = False
     is_from_on_connect: bool = False
     pause_after: float = 0  # On a shared wire, from the last byte of its reply.

@@ -107,7 +107,13 @@ class Ledger:
             return False
         if self._settings.tag_of is None:
             return not self.debts
-        return lane[-1].is_open_ended and lane[0].count > 0  # One at a time for each tag.
+        # Each tag has one request at a time, but a send ends an open-ended reply that has begun.
+        return lane[-1].is_open_ended and (lane[0].count > 0 or lane[0].request.is_listener)
+
+    def waits_for_own_exchange(self, request: Request) -> bool:
+        """Whether its tag has yet to answer an earlier send of the same exchange."""
+        first = None if self._settings.tag_of is None else self.first_of(request.tag)
+        return first is not None and first.is_with(request) and not self.is_clear_for(request)
 
     def is_stuck(self, tag: Hashable, now: float) -> bool:
         return tag in self.lanes and self.expiry.is_stuck(self.lanes[tag][0], now)
@@ -123,8 +129,17 @@ class Ledger:
 
     def rivals_of(self, urgent: Request) -> list[Entry]:
         """Those whose callers wait for replies that could be confused with this request's."""
-        before = takewhile(lambda e: e.request is not urgent, self.lanes.get(urgent.tag, ()))
+        before = takewhile(lambda e: e.request is not urgent, self._lane_from_last_send(urgent))
         return [entry for entry in before if not entry.debt and not entry.is_with(urgent)]
+
+    def _lane_from_last_send(self, urgent: Request) -> deque[Entry]:
+        """The last send of an urgent exchange has already dealt with all that was before it."""
+        entries = deque[Entry]()
+        for entry in reversed(self.lanes.get(urgent.tag, ())):
+            entries.appendleft(entry)
+            if entry.is_with(urgent) and entry.stage is AWAITED and not entry.request.is_listener:
+                break
+        return entries
 
     # From the making of a request to the end of its write
 
@@ -143,7 +158,7 @@ class Ledger:
             for rival in self.rivals_of(request):
                 self.cut_off(rival)
                 self.let_go(rival, now)
-            others = (other for other in self.lanes[request.tag] if other is not entry)
+            others = (other for other in self._lane_from_last_send(request) if other is not entry)
             entry.is_behind = any(e.is_behind or not e.is_with(request) for e in others)
         if request.expects_reply:
             entry.is_doubtful |= may_be_out_of_step or (entry.is_behind and not request.is_plain)
@@ -309,10 +324,18 @@ class Ledger:
         self.last_discard = start + len(data), report
         self._actions.append(report)
 
-    def note_hole(self, end: int, *, after: float = -inf) -> None:
+    def note_hole(self, end: int) -> None:
         """Bytes up to `end` were dropped. A reply of many frames would look whole without them."""
-        for entry in self.awaited:
-            if after < entry.mark < end and not entry.request.is_plain:
+        self._fail_incomplete(entry for entry in self.awaited if entry.mark < end)
+
+    def note_unwanted_frame(self, start: int, end: int) -> None:
+        """If we wrote during this frame, it may be noise with a reply's first frame glued on."""
+        written = (entry for entry in self.awaited if not entry.request.is_listener)
+        self._fail_incomplete(entry for entry in written if start < entry.mark < end)
+
+    def _fail_incomplete(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if not entry.request.is_plain:
                 self.fail(entry, FramingError(_INCOMPLETE))
 
     def note_untested(self, start: int, frame: bytes, error: Exception) -> None:
@@ -343,6 +366,10 @@ class Ledger:
 
     def leave_open_ended(self, entry: Entry) -> None:
         entry.request = entry.request._replace(is_last=None)
+
+    def forget_prompt(self, conversation: Conversation) -> None:
+        if self.prompt is conversation.prompt:
+            self.prompt = None
 
     def let_go(self, entry: Entry, now: float) -> None:
         """Nobody waits for it any more. If it has been written, do as the `resync` says."""

@@ -119,8 +119,8 @@ class Sorter:
                 self._turn_away(start + head, frame[head:], now)
         elif has_written or not self._link.keep_greeting(start, frame):
             ledger.discard(start, frame, ledger.why_unwanted(start, frame, has_written=has_written))
-            if self._reader.cutter.finds_ends:  # It may be noise, with a reply glued to its end.
-                ledger.note_hole(start + len(frame), after=start)
+            if self._reader.cutter.finds_ends:
+                ledger.note_unwanted_frame(start, start + len(frame))
 
     def _note_taken(self, entry: Entry, frame: bytes) -> None:
         link = self._link
