@@ -95,9 +95,10 @@ async def exit_at_a_random_moment(chance, units):
     return wire
 
 
-async def test_every_exit_at_a_random_moment_of_polling_stops_the_drive_with_no_collision():
-    chance = random.Random(0)
-    for run in range(1000 * len(RUNS)):
+@pytest.mark.parametrize("seed", range(4 * len(RUNS)))
+async def test_every_exit_at_a_random_moment_of_polling_stops_the_drive_with_no_collision(seed):
+    chance = random.Random(seed)
+    for run in range(250):
         wire = await exit_at_a_random_moment(chance, [1, DRIVE, DEAD][: 1 + run % 3])
         assert (run, wire.is_running, wire.collisions) == (run, False, 0)
 

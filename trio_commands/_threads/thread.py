@@ -59,8 +59,8 @@ class ProcessorThread(Executor):
 
     The end of its `with` block is `shutdown()`. After an error or Ctrl-C, calls are cancelled, and
     what was entered is left with an error, without waiting for jobs. If it is still open when the
-    program exits, it shuts down then: as after an error if an error ended the program, and
-    otherwise so only for what opened no device, such as a chain.
+    program exits, it shuts down then, and an uncaught error counts as an error in the block. At any
+    exit, what opened no device, such as a chain, is left with an error.
 
     Args:
         watchdog: Seconds that a submitted job may run. Only `submit` needs it.

@@ -150,9 +150,7 @@ class SwitchOff:
         for _ in range(MOST_RUNS):
             for place, function in enumerate(functions):
                 time_left = max(0, self._deadline - trio.current_time())
-                if (
-                    time_left or function.error is None
-                ):  # One that never ran must not pass for done.
+                if time_left or function.error is None:  # Or it would pass for a success.
                     await self._run_within(time_left / (len(functions) - place), function)
             functions = [function for function in functions if function.is_worth_retrying]
             self._driver.supervision.skip_recovery_in_last()  # From now on, we do the waiting.
