@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from math import inf, nan
 
-from trio_commands.scpi._replies import Reply
+from trio_commands.scpi._replies import BASES, Reply
 
 SPECIAL_VALUES = {9.9e37: inf, -9.9e37: -inf, 9.91e37: nan, -9.91e37: nan}
-BASES = {b"#H": 16, b"#Q": 8, b"#B": 2}
 _HEADER = r"(?:[:*A-Za-z]\S* +)?"
 _ERROR = re.compile(_HEADER + r'([+-]?\d+)\s*(?:,\s*(?:"(.*)"|(.*)))?', re.DOTALL)
 _COMPLETE = re.compile(_HEADER + r"\+?1")
@@ -19,7 +18,8 @@ def text_in(reply: Reply) -> str:
 
 
 def values_in(reply: Reply) -> list[float]:
-    fields = reply.replace(b";", b",").split(b",")
+    text = reply.removesuffix(b",")  # Some instruments put a comma after the last value too.
+    fields = text.replace(b";", b",").split(b",")
     if ord("_") in reply:  # Python reads 1_0 as a number, and SCPI does not.
         raise ValueError("it is not all numbers: use query() for the text")
     try:

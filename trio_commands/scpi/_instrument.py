@@ -11,6 +11,7 @@ from trio_commands import (
     CommandOptions,
     CommandTimeoutError,
     RecoveryError,
+    current_command,
 )
 from trio_commands.devices import Device, FramingError
 from trio_commands.scpi._answers import block_in, completion_in, error_in, text_in, values_in
@@ -133,15 +134,15 @@ class Instrument:
                 if (error := await self._ask("SYST:ERR?", error_in, options))[0] == 0:
                     break
             except CommandError as failure:
-                failure.add_note(f"Taken from the queue before that: {errors}")
+                if errors:
+                    failure.add_note(f"Taken from the queue before that: {errors}")
                 raise
             errors.append(error)
         return errors
 
     def _halt_if_settings_may_be_lost(self) -> None:
-        """Call this on each new connection."""
-        if self._has_settings and self.identity is not None:
-            self._has_settings = False
+        """Call this once on each connection but the first."""
+        if self._has_settings:
             self.device.processor.halt(RESTARTED)
 
     async def _send(self, data: bytes, options: CommandOptions) -> None:
@@ -154,23 +155,31 @@ class Instrument:
 
     async def _ask(self, query: str, parse: Callable[[Reply], T], options: CommandOptions) -> T:
         message = message_of(query, self._terminator)
-        answer = _Answer(self.device, self._probes, message, parse)
+        answer, resync = _Answer(self.device, self._probes, message, parse), self._probes.resync
         try:
             await self.device.request(
                 message.data, accept=answer.take, **_named(message.data, options)
             )
         except BaseException as error:
-            if _may_have_been_written(error):
+            if _may_have_been_written(error) and not self._was_held_back(resync, options):
                 self._note_unanswered(message, error)
             raise
         self._has_settings |= message.has_command
         return answer.unwrap()
 
+    def _was_held_back(self, resync: object, options: CommandOptions) -> bool:
+        """Whether one resync has lasted for the whole call, and so kept its query from the wire.
+
+        A cancellation does not tell. If each made the probes old again, a caller who often gives up
+        would keep the resync from ever ending.
+        """
+        outer = current_command()
+        is_urgent = options.get("urgent") or (outer is not None and outer.is_urgent)
+        return resync is not None and resync is self._probes.resync and not is_urgent
+
     def _note_unanswered(self, message: Message, error: BaseException) -> None:
         self._has_settings |= message.has_command
-        if message.asks_identity:
-            self._probes.note_probe()
-        self._probes.note_query_unanswered()
+        self._probes.note_query_unanswered(is_probe=message.asks_identity)
         if isinstance(error, CommandTimeoutError) and self._replies.is_waiting_after_a_block:
             error.args = (f"{self.device.processor.name}: {NO_TERMINATOR}",)
 
@@ -196,8 +205,6 @@ class _Answer(Generic[T]):
         elif probes.is_identity(reply):
             probes.note_identity()
             return False
-        else:
-            probes.note_query_answered()
         try:
             self._value = self._parse(self._checked(reply))
         except ValueError as error:
@@ -208,6 +215,8 @@ class _Answer(Generic[T]):
     def unwrap(self) -> T:
         if self._problem is not None:
             raise FramingError(f"{self._device.processor.name}: {self._problem}")
+        if not self._message.asks_identity:
+            self._probes.note_query_answered()
         return self._value
 
     def _checked(self, reply: Reply) -> Reply:

@@ -20,7 +20,7 @@ class Message(NamedTuple):
 def message_of(text: str, terminator: str) -> Message:
     if not isinstance(text, str):
         raise TypeError(f"a message must be a str, not {type(text).__name__}")
-    if "\n" in text or terminator in text:
+    if "\n" in text or "\r" in text or terminator in text:
         raise ValueError(
             "a line ending would make two messages: join commands with ';', and add no terminator"
         )

@@ -55,7 +55,7 @@ def open_instrument(
     Args:
         connect: As for `open_device`: a raw socket, usually port 5025, or a serial port.
         watchdog: Seconds that a message may take, unless it says otherwise.
-        terminator: What ends a message and a reply. CR and NUL around a reply are dropped.
+        terminator: What ends a message and a reply. CR, LF and NUL around a reply are dropped.
         block_terminator: False for an instrument that sends no terminator after a block.
         on_connect: Called with the instrument after each connection, and must restore every
             setting. Since that may switch an output on, during a halt it waits for `clear_halt`.
@@ -94,6 +94,7 @@ class _Session:
         self._on_connect = on_connect
         self._probes = Probes()
         self._instrument: Instrument | None = None
+        self._was_set_up = False  # If so, `set_up` is called again only for a new connection.
 
     @asynccontextmanager
     async def open(self, opening: AbstractAsyncContextManager[Device]) -> AsyncIterator[Instrument]:
@@ -129,8 +130,11 @@ class _Session:
         instrument = self._instrument_of(device)
         if self._on_connect is not None:
             return await self._unless_halted(instrument, self._on_connect)
-        instrument._halt_if_settings_may_be_lost()
+        if self._was_set_up:
+            instrument._halt_if_settings_may_be_lost()
+        self._was_set_up = False
         await self._identify(instrument)
+        self._was_set_up = True
 
     async def _identify(self, instrument: Instrument) -> None:
         """The query waits until the probes have learnt the identity."""

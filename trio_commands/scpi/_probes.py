@@ -32,6 +32,7 @@ class Verdict(enum.Enum):
 class Probes:
     def __init__(self) -> None:
         self.identity: bytes | None = None
+        self.resync: object = None  # Stands for the resync that is under way, if any.
         self._unanswered = self._old = 0
         self.learn_identity()
 
@@ -46,6 +47,7 @@ class Probes:
 
     def note_probe(self) -> None:
         self._unanswered += 1
+        self.resync = self.resync or object()
 
     def judge(self, reply: Reply) -> Verdict:
         """A reply has come while a probe waits."""
@@ -53,29 +55,35 @@ class Probes:
             if not self._learn_from(reply):
                 return Verdict.PROBE_AGAIN
         elif not self.is_identity(reply):  # An identity may be glued to a reply that is broken.
-            return Verdict.PROBE_AGAIN if reply.problem else Verdict.KEEP_WAITING
+            may_hide_identity = reply.problem or reply.endswith(self.identity or ())
+            return Verdict.PROBE_AGAIN if may_hide_identity else Verdict.KEEP_WAITING
         is_old = self._old > 0
         self.note_identity()
-        return Verdict.PROBE_AGAIN if is_old else Verdict.IN_STEP
+        if is_old:
+            return Verdict.PROBE_AGAIN
+        self.resync = None
+        return Verdict.IN_STEP
 
     def note_identity(self) -> None:
         self._unanswered, self._old = max(0, self._unanswered - 1), max(0, self._old - 1)
 
     def note_query_answered(self) -> None:
-        self._unanswered = self._old = 0
+        """Only for a query whose caller got the answer, as no probe can have followed that."""
+        self._unanswered, self._old, self.resync = 0, 0, None
 
-    def note_query_unanswered(self) -> None:
+    def note_query_unanswered(self, *, is_probe: bool) -> None:
+        self._unanswered += is_probe
         self._old = self._unanswered
         if self._repeats_needed:  # Its late reply could be the same as that of another query.
             self._repeats_needed += 1
 
     def _learn_from(self, reply: bytes) -> bool:
+        """Only the last repeat pays off a probe, since another process may have left the first."""
         text = _without_header(reply)
         self._repeats = self._repeats + 1 if text is not None and text == self._candidate else 1
         self._candidate = text
         if is_sure := self._repeats >= self._repeats_needed:
             self.identity, self._repeats_needed = text, 0
-            self.note_identity()  # The one before this was an identity too.
         return is_sure
 
 

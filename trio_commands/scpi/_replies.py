@@ -21,8 +21,9 @@ from trio_commands.devices import FramingError
 
 LONGEST_REPLY = 256 * 2**20
 LONGEST_HEADER = 256
-PADDING = b"\r\0"
-_BEFORE_A_VALUE = re.compile(rb"(?:(?:^[\r\n\0]*|;) *(?:[^\s;,\"#]+ +)?|, *)\Z")
+BASES = {b"#H": 16, b"#Q": 8, b"#B": 2}
+PADDING = b"\r\n\0"
+_BEFORE_A_VALUE = re.compile(rb"(?:(?:^|;) *(?:[^\s;,\"#]+ +)?|, *)\Z")
 _BLOCK_HEADER = re.compile(rb"#([1-9])(\d{0,9})")
 _AFTER_A_BLOCK = re.compile(rb"[\r\0 ]*(?:[;,]|\Z)")
 
@@ -82,10 +83,17 @@ class ReplyDecoder:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         self._buffer += data
-        while self._buffer and (end := self._find_end()) is not None:
+        while self._pass_padding() and (end := self._find_end()) is not None:
             if reply := self._take(end):
                 yield reply
         self._refuse_if_too_long(len(self._buffer))
+
+    def _pass_padding(self) -> bool:
+        """True if a reply has begun. Padding that was kept would look like an unfinished one."""
+        buffer = self._buffer
+        while buffer and buffer[0] in PADDING:
+            del buffer[0]
+        return bool(buffer)
 
     def _find_end(self) -> int | None:
         """Where the reply ends. `_at` is then just past its terminator."""
@@ -111,7 +119,8 @@ class ReplyDecoder:
     def _pass_hash(self) -> bool:
         """Move past a `#`, and past any block that it begins. False if it is too early to tell."""
         at, start = self._at, bytes(self._buffer[self._at : self._at + 11])
-        if self._is_in_string or self._problem or not self._is_at_value():
+        is_number = start[:2].upper() in BASES
+        if is_number or self._is_in_string or self._problem or not self._is_at_value():
             self._at += 1
             return True
         header = _BLOCK_HEADER.match(start)
@@ -120,8 +129,7 @@ class ReplyDecoder:
             return True
         if start == (header[0] if header else b"#"):
             return False
-        if start[1:2].upper() not in b"HQB":  # Those begin numbers in other bases.
-            self._problem = f"{start[:2]!r} begins no block of definite length"
+        self._problem = f"{start[:2]!r} begins no block of definite length"
         self._at += 1
         return True
 
@@ -136,15 +144,12 @@ class ReplyDecoder:
         self._at = self._text_start = start + size
 
     def _take(self, end: int) -> Reply:
-        buffer, start, blocks = self._buffer, 0, self._blocks
+        buffer = self._buffer
         self._refuse_if_too_long(end)
-        while start < end and buffer[start] in PADDING:
-            start += 1
-        while end > max(start, self._text_start) and buffer[end - 1] in PADDING:
+        while end > self._text_start and buffer[end - 1] in PADDING:
             end -= 1
-        reply = Reply(memoryview(buffer)[start:end])
-        reply.answers, reply.problem = self._answers, self._problem
-        reply.blocks = [slice(block.start - start, block.stop - start) for block in blocks]
+        reply = Reply(memoryview(buffer)[:end])
+        reply.answers, reply.blocks, reply.problem = self._answers, self._blocks, self._problem
         if not all(_AFTER_A_BLOCK.match(reply, block.stop) for block in reply.blocks):
             reply.problem = "a block is longer than it says"
         if not self._block_terminator and reply.startswith((b",", b";")):
@@ -156,6 +161,7 @@ class ReplyDecoder:
     def _refuse_if_too_long(self, size: int) -> None:
         if size > LONGEST_REPLY:
             self._buffer.clear()
+            self._begin_reply()  # The next connection may get this same decoder.
             raise FramingError(
                 f"a reply of {size:,} bytes is over the limit of {LONGEST_REPLY >> 20} MiB: "
                 "fetch the data in parts"

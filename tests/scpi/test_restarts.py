@@ -1,0 +1,156 @@
+"""A restart is not silent, and the hooks."""
+
+from contextlib import suppress
+
+import pytest
+import trio
+
+from simulators.source_meter import SourceMeter
+from tests.scpi.bench import IDENTITY, Meter, give_up_after
+from trio_commands import CommandError, Halted, RecoveryError
+from trio_commands.scpi import open_instrument
+from trio_commands.testing import FakeDevice, explore
+
+pytestmark = pytest.mark.usefixtures("caplog")  # A lost connection is logged.
+
+
+async def restart(meter):
+    meter.hang_up()
+    await trio.sleep(5)
+
+
+@pytest.mark.parametrize(
+    "set_up",
+    [
+        lambda smu: smu.write("OUTP ON"),
+        lambda smu: smu.write("OUTP ON", urgent=True),
+        lambda smu: smu.write_block("DATA", b"a"),
+        lambda smu: smu.query("OUTP ON;*OPC?"),
+        lambda smu: give_up_after(1, smu.query, "OUTP ON;TYPO?"),
+    ],
+)
+async def test_a_restart_after_any_command_is_a_halt(set_up):
+    async with (meter := Meter({b"OUTP ON;*OPC?": b"1\n"})).open() as smu:
+        await set_up(smu)
+        await restart(meter)
+        with pytest.raises(Halted, match=r"lost its settings.*on_connect.*clear_halt\(\)"):
+            await smu.query("ECHO? 1")
+        smu.device.processor.clear_halt()
+        assert await smu.query("ECHO? 2") == "2"
+    assert b"ECHO? 1" not in meter.messages
+
+
+async def test_a_request_that_waits_for_the_new_connection_is_not_written():
+    async with (meter := Meter()).open() as smu:
+        await smu.write("OUTP ON")
+        meter.hang_up()
+        await trio.sleep(0.01)
+        with pytest.raises(Halted):
+            await smu.write("VOLT 2")
+    assert meter.messages == [b"OUTP ON"]
+
+
+async def test_a_restart_after_a_halt_that_was_cleared_is_a_halt_too():
+    async with (meter := Meter()).open() as smu:
+        await smu.write("OUTP ON")
+        for _ in range(2):
+            await restart(meter)
+            with pytest.raises(Halted):
+                await smu.query("ECHO? 1")
+            smu.device.processor.clear_halt()
+
+
+async def test_one_restart_is_one_halt_even_if_the_instrument_is_slow_to_start():
+    async with (meter := Meter()).open() as smu:
+        await smu.write("OUTP ON")
+        meter.is_deaf = True
+        await restart(meter)
+        smu.device.processor.clear_halt()
+        await trio.sleep(30)
+        meter.is_deaf = False
+        await trio.sleep(30)
+        assert await smu.query("ECHO? 1") == "1"
+
+
+async def test_an_instrument_that_was_only_asked_goes_on():
+    async with (meter := Meter()).open() as smu:
+        await smu.query("ECHO? 1")
+        smu.device.processor.pause()
+        with pytest.raises(CommandError):
+            await smu.write("never written", start_within=1)
+        smu.device.processor.resume()
+        await restart(meter)
+        assert await smu.query("ECHO? 2") == "2"
+
+
+async def test_on_connect_sets_it_up_again():
+    async def set_up(smu):
+        await smu.write(f"SETUP {smu.identity}")
+
+    async with (meter := Meter()).open(on_connect=set_up) as smu:
+        await restart(meter)
+        await smu.query("ECHO? 1")
+    assert meter.messages == [f"SETUP {IDENTITY}".encode()] * 2 + [b"ECHO? 1"]
+
+
+async def test_on_connect_may_be_a_plain_function():
+    seen = []
+    async with Meter().open(on_connect=seen.append) as smu:
+        assert seen == [smu]
+
+
+async def test_during_a_halt_on_connect_waits_for_clear_halt():
+    async with (meter := Meter()).open(on_connect=lambda smu: smu.write("OUTP ON")) as smu:
+        smu.device.processor.halt("door open")
+        await restart(meter)
+        with pytest.raises(RecoveryError, match="clear_halt"):
+            await smu.query("ECHO? 1", read_only=True)
+        await smu.write("OUTP OFF", urgent=True)
+        await trio.sleep(600)
+        assert meter.messages == [b"OUTP ON", b"OUTP OFF"]
+        smu.device.processor.clear_halt()
+        await smu.query("ECHO? 2")
+    assert meter.messages[2:] == [b"OUTP ON", b"ECHO? 2"]
+
+
+async def test_a_halt_stops_an_on_connect_that_has_begun():
+    async def set_up(smu):
+        await smu.query("ECHO? 1,1")
+        await smu.write("OUTP ON")
+
+    async with (meter := Meter()).open(on_connect=set_up, wait=False) as smu:
+        await trio.sleep(0.5)
+        smu.device.processor.halt()
+        await trio.sleep(60)
+    assert meter.messages == [b"ECHO? 1,1"]
+
+
+async def test_each_function_of_on_close_is_given_the_instrument_and_passes_the_halt():
+    hooks = [lambda smu: smu.write("OUTP OFF"), lambda smu: smu.query("ECHO? 1")]
+    async with (meter := Meter()).open(on_close=hooks) as smu:
+        await smu.write("OUTP ON")
+        await restart(meter)
+    assert meter.messages == [b"OUTP ON", b"OUTP OFF", b"ECHO? 1"]
+
+
+def test_a_recording_can_be_explored(tmp_path):
+    async def measure(connect, **options):
+        async with open_instrument(connect, on_close=switch_off, **options) as smu:
+            await smu.write("SOUR:VOLT 0.1;:OUTP ON")
+            for query, right in [("MEAS:CURR?", [1e-4]), ("OUTP?", [1])] * 2:
+                with suppress(CommandError):
+                    assert await smu.query_values(query) == right
+
+    def switch_off(smu):
+        return smu.write("OUTP OFF")
+
+    async def scenario(trial):
+        trial.inject_faults(fake := FakeDevice.replaying(path))
+        with trial.cancellable(), suppress(CommandError):
+            await measure(fake.connect)
+        if b"SOUR:VOLT 0.1;:OUTP ON\n" in fake.received:
+            assert fake.received[-1] == b"OUTP OFF\n"
+
+    path = tmp_path / "smu.jsonl"
+    trio.run(lambda: measure(SourceMeter().wire.connect, record=path))
+    explore(scenario, runs=100, seed=0)
