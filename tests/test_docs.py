@@ -31,7 +31,7 @@ def names_from(page):
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_prints_what_the_page_says(page, capsys, monkeypatch):
-    if page.name != "embedding.md":  # Threads need real time.
+    if page.name not in ("embedding.md", "scpi.md"):  # Threads need real time.
         run = trio.run
         monkeypatch.setattr(
             trio, "run", lambda main: run(main, clock=MockClock(autojump_threshold=0))
