@@ -33,7 +33,7 @@ def open_all(
 @overload
 def open_all(*managers: Manager[Any]) -> Manager[tuple[Any, ...], None]: ...
 def open_all(*managers: Manager[Any]) -> Manager[tuple[Any, ...], None]:
-    """`async with` this to enter several context managers side by side, and leave them so too.
+    """Enter several async context managers side by side, and leave them side by side.
 
     Nested blocks close one after another, so each dead device would delay the heater behind it::
 

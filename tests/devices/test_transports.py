@@ -233,3 +233,13 @@ async def test_a_datagram_that_is_too_long_is_not_a_cut_write():
                 await device.request(b"x" * 70_000)
             await device.send(b"next")
         assert await server.recv(100) == b"next"
+
+
+async def test_ctrl_c_while_connecting_comes_out_bare(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(trio.socket, "socket", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        async with open_device(TCP("127.0.0.1", 9), LINES, watchdog=1):
+            pass

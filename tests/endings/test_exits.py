@@ -44,7 +44,7 @@ def test_no_number_of_ctrl_cs_stops_on_close(bench, kind, run):
     assert bench.heard[-2:] == ["HOLD", "OFF"]
 
 
-@pytest.mark.parametrize("kind", ["open_all", "blocking", "asyncio"])
+@pytest.mark.parametrize("kind", ["trio", "open_all", "blocking", "asyncio"])
 def test_several_ctrl_cs_come_out_as_one_bare_interrupt(bench, kind):
     child = bench.start(SLOW_TO_CLOSE, KINDS[kind])
     bench.hears("ON")

@@ -77,6 +77,8 @@ class BareNursery:
             return next(leaves(group)) if held is None else held
         if held is not None:
             errors.insert(0, held)
+        if all(isinstance(error, KeyboardInterrupt) for error in errors):  # Pressed several times.
+            return errors[0]
         if len(errors) == 1 and (self._lone_child or not isinstance(errors[0], Exception)):
             return errors[0]
         return BaseExceptionGroup(group.message, errors)

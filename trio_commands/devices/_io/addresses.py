@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import trio
 
+from trio_commands._common.errors import reraise
 from trio_commands._common.quantities import check_count
+from trio_commands._common.workarounds.interruptions import interruptions_in
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,12 @@ class TCP(_HostAndPort):
     """
 
     async def __call__(self) -> trio.SocketStream:
-        return await trio.open_tcp_stream(self.host, self.port)
+        try:
+            return await trio.open_tcp_stream(self.host, self.port)
+        except BaseExceptionGroup as group:  # Trio's own nursery wraps Ctrl-C.
+            if not (interruptions := interruptions_in(group)):
+                raise
+        reraise(interruptions[0])
 
 
 class UDP(_HostAndPort):
