@@ -76,6 +76,7 @@ async def test_a_typo_costs_one_watchdog_and_one_probe():
 async def ask_past_an_old_probe():
     """The story at the top of `_probes.py`."""
     async with (meter := Meter()).open(recover_timeout=10) as instrument:
+        await instrument.query("ECHO? 0")
         await give_up_after(1, instrument.query, "ECHO? slow,12")
         meter.latency = 3
         with pytest.raises(RecoveryError):
@@ -96,11 +97,29 @@ async def test_it_would_if_old_probes_were_not_counted(monkeypatch, caplog):
 
 async def test_a_late_reply_does_not_vouch_for_a_probe_that_came_after_its_query(caplog):
     async with (meter := Meter()).open() as instrument:
+        await instrument.query("ECHO? 0")
         await give_up_after(1, instrument.query, "ECHO? slow,3")
         meter.latency = 1
         await give_up_after(0.1, instrument.query, "*IDN?", urgent=True)
         await trio.sleep(2)
         await give_up_after(1.5, instrument.query, "ECHO? late")
+        assert await instrument.query("ECHO? right", watchdog=10) == "right"
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_an_urgent_query_makes_the_probe_that_it_passes_old(is_nested, caplog):
+    async def ask_urgently():
+        await give_up_after(0.1, instrument.query, "ECHO? urgent,1", urgent=not is_nested)
+
+    async with (meter := Meter()).open() as instrument:
+        await instrument.query("ECHO? 0")  # Now no probe is unanswered.
+        await give_up_after(1, instrument.query, "TYPO?")
+        meter.latency = 1
+        await give_up_after(0.1, instrument.query, "ECHO? never")
+        if is_nested:
+            await instrument.device.processor.run(ask_urgently, urgent=True)
+        else:
+            await ask_urgently()
         assert await instrument.query("ECHO? right", watchdog=10) == "right"
 
 
