@@ -115,7 +115,8 @@ async def test_an_urgent_query_makes_the_probe_that_it_passes_old(is_nested, cap
         await instrument.query("ECHO? 0")  # Now no probe is unanswered.
         await give_up_after(1, instrument.query, "TYPO?")
         meter.latency = 1
-        await give_up_after(0.1, instrument.query, "ECHO? never")
+        with pytest.raises(CommandTimeoutError):  # This only sends the probe.
+            await instrument.query("ECHO? never", start_within=0.1)
         if is_nested:
             await instrument.device.processor.run(ask_urgently, urgent=True)
         else:
