@@ -239,7 +239,7 @@ async def test_ctrl_c_while_connecting_comes_out_bare(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(trio.socket, "socket", interrupt)
+    monkeypatch.setattr("trio._highlevel_open_tcp_stream.socket", interrupt)
     with pytest.raises(KeyboardInterrupt):
         async with open_device(TCP("127.0.0.1", 9), LINES, watchdog=1):
             pass

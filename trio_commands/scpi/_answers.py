@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from math import inf, nan
+from math import hypot, inf, nan
 
 from trio_commands.scpi._replies import BASES, Reply
 
@@ -26,7 +26,7 @@ def values_in(reply: Reply) -> list[float]:
         values = list(map(float, fields))
     except ValueError:
         values = list(map(_number_in_any_base, fields))
-    if min(values) > -9e37 and max(values) < 9e37:
+    if hypot(*values) < 9e37:  # The quickest way to see that none is huge.
         return values
     return [SPECIAL_VALUES.get(value, value) for value in values]
 

@@ -41,7 +41,7 @@ def open_instrument(
     on_close: Hook | Sequence[Hook] | None = None,
     **options: Unpack[DeviceOptions],
 ) -> AbstractAsyncContextManager[Instrument]:
-    """`async with` this for an `Instrument`, which needs to understand nothing but `*IDN?`.
+    """Open an `Instrument` with `async with`. It needs to understand nothing but `*IDN?`.
 
     ::
 
