@@ -1,6 +1,7 @@
 """The shape that keeps devices easy to follow."""
 
 import ast
+import re
 
 from tests.helpers import ROOT
 
@@ -23,3 +24,11 @@ def test_the_core_imports_no_trio_and_no_clock():
     reached = reached_from("trio_commands.devices._protocol.core", set())
     assert "trio_commands.devices._protocol.ledger" in reached and "trio_commands" not in reached
     assert not {name.partition(".")[0] for name in reached} & {"trio", "time", "socket", "os"}
+
+
+def test_only_the_core_changes_its_parts():
+    questions = {"entries", "first_of", "is_clear_for", "waits_for_own_exchange"}
+    call = re.compile(r"(?:ledger|link|outbox|reader)\.(\w+)\(")
+    paths = (ROOT / "trio_commands/devices").rglob("*.py")
+    outside = [path.read_text() for path in paths if path.parent.name != "_protocol"]
+    assert {name for text in outside for name in call.findall(text)} == questions

@@ -32,7 +32,6 @@ from trio_commands.devices._protocol.entries import (
     Request,
 )
 from trio_commands.devices._protocol.errors import Broken
-from trio_commands.devices._protocol.vocabulary import Fate
 
 
 class _Part:
@@ -55,7 +54,7 @@ class _Part:
 
     @property
     def is_left_at_prompt(self) -> bool:
-        """Whether a prompt came, and is the last that its caller expects."""
+        """Whether a prompt came, and the caller expects no frame after that prompt."""
         request, frames = self.entry.request, self.entry.reply.frames
         if not self.entry.has_prompted:
             return False
@@ -92,7 +91,8 @@ class Exchange:
         self._last_sent: Request | None = None
         self._session: int | None = None
         self._is_closed = self._is_receiving = False
-        self._is_guessing = False  # At where one open-ended reply ends and the next begins.
+        # Whether a send has followed an unread open-ended reply, whose end can only be guessed.
+        self._is_guessing = False
 
     @enable_ki_protection
     async def send(
@@ -206,7 +206,7 @@ class Exchange:
             return self._add(request)
         earlier = self._parts[-1]
         if earlier.entry.was_read:  # The user has had all that they want of that reply.
-            self._core.ledger.discard_unread(earlier.entry, Fate.UNREAD)
+            self._core.discard_unread(earlier.entry)
             earlier.is_finished_with = True
         elif earlier.entry.may_go_on and earlier.entry.request.tag == request.tag:
             self._is_guessing = True
@@ -291,21 +291,25 @@ class Exchange:
             self._driver.logbook.log(logging.ERROR, "test", "a test of a frame raised", error)
         if entry.went_nowhere:
             ended = trio.ClosedResourceError("nothing was sent, as its exchange has ended")
-            self._core.ledger.fail(entry, ended)
+            self._core.fail(entry, ended)
         entry.reply.waiter.wake()
         self._driver.act()
 
     def _close(self, *, is_cut_short: bool) -> None:
+        """Each unfinished reply stays owed, and so do all behind one that has not ended.
+
+        If a guess decided which frames belong to those replies, the amount owed is unknown.
+        """
         self._is_closed = True
         self._core.end_exchange(self._conversation)
         owes = is_cut_short and self._last_sent is not None
         owes_guessed = False
         for part in self._parts:
             if part.is_left_at_prompt:  # No further frame can end that reply.
-                self._core.ledger.leave_open_ended(part.entry)
+                self._core.leave_open_ended(part.entry)
             if owes or part.is_unfinished:
                 owes_guessed |= part.entry.takes_one or is_cut_short
-                owes |= part.entry.stage is not OVER  # The replies behind it have not come either.
+                owes |= part.entry.stage is not OVER
                 self._requester.abandon(part.entry)
                 self._finish_with(part)
             else:

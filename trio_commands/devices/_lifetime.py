@@ -157,7 +157,7 @@ class Lifetime:
     @enable_ki_protection
     async def _make_safe(self, ward: Ward) -> None:
         """Whatever goes wrong here, the process must still end."""
-        self._driver.core.link.begin_closing()
+        self._driver.core.begin_closing()
         self._connector.wait_for_no_owed_reply()
         with trio.CancelScope(shield=True), suppress(BaseException):
             try:

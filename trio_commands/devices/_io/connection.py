@@ -50,6 +50,7 @@ class Connection:
         self._taken: list[int] = []  # How much of this write `send_nowait` took, once it has.
         self._unsent: bytes | None = None
         self._has_sent_part = False
+        self._has_begun_rest = False  # Until then, `transport.sent` is of an earlier write.
         self._ending = Event.CLOSED
         driver.record(Event.CONNECTED, None)
 
@@ -199,7 +200,7 @@ class Connection:
         if (data := self._core.next_write(now, has_read_all=has_read_all)) is None:
             driver.act()
             return False
-        self._hurry_at, self._has_sent_part, transport.sent = inf, False, Sent.NOTHING
+        self._hurry_at, self._has_sent_part, self._has_begun_rest = inf, False, False
         batch = self._outbox.writing
         driver.record(Event.SENT, data)
         try:
@@ -225,12 +226,13 @@ class Connection:
             self._unsent, self._has_sent_part = data[sum(self._taken) :], any(self._taken)
 
     async def _finish_write(self, rest: bytes) -> None:
-        """The deadline applies only once the write has had to wait, so it always gets its try."""
+        """The deadline applies only once the write has had to wait, so every write is tried."""
         commands = (entry.reply.command for entry in self._outbox.writing)
         deadlines = [command.deadline for command in commands if isinstance(command, Handle)]
         self.write_deadline = deadline = max(
             [self._now() + self._core.settings.watchdog, *deadlines]
         )
+        self._has_begun_rest = True
         with trio.CancelScope() as scope:
             try:
                 await self.transport.send_rest(rest, lambda: setattr(scope, "deadline", deadline))
@@ -247,7 +249,8 @@ class Connection:
         self._driver.act()
 
     def sent_so_far(self) -> Sent:
-        sent = Sent.PART if self._has_sent_part else self.transport.sent
+        of_rest = self.transport.sent if self._has_begun_rest else Sent.NOTHING
+        sent = Sent.PART if self._has_sent_part else of_rest
         return Sent.ALL_OR_NOTHING if self.transport.has_messages and sent is Sent.PART else sent
 
     def _note_written(self, now: float) -> None:

@@ -33,7 +33,7 @@ SLACK = 3  # An attempt is overdue once it has taken this many times as long as 
 class Dialler:
     def __init__(self, driver: Driver, connect: Connect) -> None:
         self._driver = driver
-        self._link = driver.core.link
+        self._core = driver.core
         self._recover_timeout = driver.core.settings.recover_timeout
         self._connect = connect
         self._demand = 0  # How many requests wait.
@@ -89,7 +89,7 @@ class Dialler:
         while True:
             pause = min(self._backoff, BACKOFF_IN_DEMAND) if self._demand else self._backoff
             pause = 0 if self._skips_backoff else pause
-            is_pointless = self._link.phase is CUT or (self._needs_demand and not self._demand)
+            is_pointless = self._core.link.phase is CUT or (self._needs_demand and not self._demand)
             due = inf if is_pointless else self._tried_at + pause
             with trio.move_on_at(due) as self._pause:
                 await self._driver.state_changed.wait()
@@ -120,7 +120,7 @@ class Dialler:
         except Exception as error:
             raise_if_interrupted(error)
             self._cut_offs, trouble = 0, f"connecting failed with {describe(error)}"
-        self._link.note_failed_connect(trouble)
+        self._core.connect_failed(trouble)
         self._driver.logbook.log(logging.WARNING, "connect", trouble)
         return None
 

@@ -95,7 +95,7 @@ class Driver:
     # Doing what the core says
 
     def act(self) -> None:
-        """Listeners may call back in, so this keeps the actions in order."""
+        """A listener may call `act` again. The outer call then does those actions, in order."""
         core = self.core
         if core.actions and not self._is_acting:
             self._is_acting = True

@@ -48,7 +48,7 @@ class Readiness:
     def __init__(
         self, driver: Driver, connector: Connector, on_connect: Callable[[], object]
     ) -> None:
-        self._is_opening = False  # Then `open_device` waits, to raise what `on_connect` does.
+        self._is_opening = False  # Whether `open_device` waits, to raise `on_connect`'s error.
         self._driver = driver
         self._core = driver.core
         self._settings = driver.core.settings
@@ -99,7 +99,7 @@ class Readiness:
         ):
             with self._connector.in_demand(), trio.move_on_at(probe_at):
                 await driver.changed.wait()
-            # Those whose time is up at this same instant go first, and may leave nobody to serve.
+            # Let requests that time out at this instant go first: then no probe may be needed.
             await trio.lowlevel.checkpoint()
             await trio.lowlevel.checkpoint()
         elif driver.supervision.has_urgent_beside(command):
@@ -144,7 +144,7 @@ class Readiness:
 
     @enable_ki_protection
     async def _turn_away_overdue(self, recovery: Recovery) -> None:
-        """Those who come later are due later, so each round needs to sort only once."""
+        """A command that is queued later is due later, so each round sorts only once."""
         assert self._trouble_since is not None
         await self._sleep_out(recovery, self._trouble_since)
         waiting_for = self._driver.supervision.waiting_for
@@ -213,7 +213,7 @@ class Readiness:
         try:
             with command.watchdog_stopped():
                 await (self._reach if request.is_urgent else self._clear_the_way)(request, command)
-                await trio.lowlevel.checkpoint_if_cancelled()  # It may have come after the wake-up.
+                await trio.lowlevel.checkpoint_if_cancelled()  # A cancel may follow the wake-up.
         except (OutOfStep, ConnectionLost) as cause:
             message = f"{self._driver.label}nothing was sent: {cause}"
             raise RecoveryError(message, command.command) from cause
@@ -275,7 +275,7 @@ class Readiness:
                 await supervision.run_inside(command, _nothing, name="resync")
 
     def _is_busy(self, request: Request) -> bool:
-        """Whether it would wait for an exchange that cannot go on until it returns."""
+        """Whether the request would wait for an exchange that is itself waiting for it."""
         lane = self._core.ledger.lanes.get(request.tag, ())
         ends = (lane[0], lane[-1]) if lane else ()
         return any(e.request.conversation and not (e.debt or e.is_with(request)) for e in ends)
@@ -307,7 +307,7 @@ class Readiness:
     async def keep_set_up(self, processor: CommandProcessor) -> None:
         """Events may depend on `on_connect`, so it must not wait for the next request.
 
-        A command that waits for `READY` runs this too, since it holds the turn that this needs.
+        A command that waits for `READY` runs this too, since it holds the turn that set-up needs.
         """
         driver, supervision = self._driver, self._driver.supervision
         with suppress(trio.ClosedResourceError):

@@ -53,7 +53,7 @@ class Requester:
         self._is_half_duplex = settings.is_half_duplex
         self._needs_accept = settings.policy.missing is FORGET
 
-    # Making requests. That comes before their turn, so that a bad request costs none.
+    # A request is made before its command is queued, so a bad one does not wait for a turn.
 
     def make_request(
         self,
@@ -100,7 +100,7 @@ class Requester:
         check_hashable("a tag", tag := tag_of(payload) if tag is None else tag)
         return tag
 
-    # The bodies of commands, under the names that those get
+    # The bodies of commands. Each command is named after its method here.
 
     @enable_ki_protection
     async def request(self, request: Request) -> Reply:
@@ -117,7 +117,7 @@ class Requester:
         is_done: Callable[[Entry], bool],
         make_entry: EntryMaker = lone_entry,
     ) -> Entry:
-        """Write a request, and wait until `is_done`. With no command, nothing is waited for first.
+        """Write a request, and wait until `is_done`. With no command, readiness is not checked.
 
         An urgent request whose connection ends before a byte of it is written tries the next.
         """
@@ -161,11 +161,11 @@ class Requester:
     def cancel_rivals(self, command: Handle | None) -> None:
         """For an urgent command that has cut other requests off, and then writes nothing."""
         if command is not None and command.is_urgent:
-            self._core.ledger.cancel_rivals()
+            self._core.cancel_rivals()
             self._driver.act()
 
     def _stop_waiting(self, entry: Entry) -> None:
-        """The reply to an exchange's request is still the exchange's."""
+        """An exchange keeps a request that was written, since a later `receive` may read it."""
         if entry.request.conversation is None or entry.stage is QUEUED:
             self.abandon(entry)
 

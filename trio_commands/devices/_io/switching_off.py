@@ -127,7 +127,7 @@ class SwitchOff:
     # The runs
 
     async def _switch_off(self) -> None:
-        self._core.link.begin_closing()
+        self._core.begin_closing()
         self._deadline = trio.current_time() + ON_CLOSE_TIME
         inside_on_close.set(True)
         async with BareNursery() as nursery:

@@ -5,7 +5,8 @@
     connected, lost, banner, "is anything owed?" ───────────────> Link ────> state, hang up
 
 Each part is the only writer of its own state, and opens with an account of its rules. The core
-hands what comes out of one part to the next.
+hands what comes out of one part to the next. The driver may read the parts, but changes them only
+through the core.
 
 The driver tells the core what happened, and when: a connection began or ended, bytes came, a write
 ended, a request was made or abandoned, the timer fired. The core answers by adding to `actions`, by
@@ -78,7 +79,7 @@ class Core:
 
     @property
     def deadline(self) -> float:
-        """When to call `on_timer`. That may be for nothing."""
+        """When to call `on_timer`, which may then find that nothing is due."""
         timers = self.ledger.expiry.timers
         return min(self.link.deadline, self.reader.deadline, self.outbox.deadline, timers.earliest)
 
@@ -115,6 +116,9 @@ class Core:
         self.ledger.note_connected(now)
         self._update(now)
 
+    def connect_failed(self, why: str) -> None:
+        self.link.note_failed_connect(why)
+
     def lost(self, now: float, why: Exception, sent: Sent = Sent.ALL_OR_NOTHING) -> None:
         """The connection has ended. `why` is a `Broken` or a `FramingError`."""
         if isinstance(why, Broken):
@@ -133,6 +137,9 @@ class Core:
         self._read_past_false_start(now)
         self.link.leave(hang_up)
         self._update(now)
+
+    def begin_closing(self) -> None:
+        self.link.begin_closing()
 
     def close(self, now: float) -> None:
         self.link.close()
@@ -203,7 +210,7 @@ class Core:
         """Replace all debts by the `Marker`'s, which only the marker's own reply can pay."""
         if self._prober.insists(self.link, self.ledger, self.reader.heard_at, now):
             self._send_probe(now, reply)
-        else:  # Other requests than those of `on_connect` still wait for a probe.
+        else:  # `on_connect` goes first. All other requests still wait for a probe.
             self.ledger.forgive(now)
             self.link.require_probe()
         self._update(now)
@@ -214,9 +221,9 @@ class Core:
         data = self.settings.framing.encode(payload)
         for earlier in self.ledger.entries():
             if earlier.request.is_probe:
-                self._sorter.drop_half_a_reply()  # That may be what spoilt the earlier probe.
+                self._sorter.drop_half_a_reply()  # Half a frame may have spoilt that probe.
                 self._count_timeout(earlier, now)
-        if self.link.phase is OPEN:  # That timeout may have been one too many.
+        if self.link.phase is OPEN:  # Or that timeout has made the peer seem dead.
             self.submit(Entry(Request(data, None, is_marker, always, is_probe=True), reply), now)
 
     def assume_in_sync(self, now: float) -> None:
@@ -274,8 +281,11 @@ class Core:
                     self._let_go(rival, now)
             self._update(now)
 
+    def cancel_rivals(self) -> None:
+        self.ledger.cancel_rivals()
+
     def abandon(self, entry: Entry, now: float, deadline: float) -> None:
-        """Its caller has gone. `deadline` is when its command was to time out."""
+        """The entry's caller has gone. `deadline` is when the command was to time out."""
         self.ledger.note_deadline(entry, deadline)
         if entry.request.is_urgent:
             self.ledger.cancel_rivals()
@@ -287,15 +297,12 @@ class Core:
         self._update(now)
 
     def release(self, entry: Entry, now: float) -> None:
-        """Its caller says that nothing more is owed for it."""
+        """The entry's caller says that nothing more is owed."""
         if entry.stage is QUEUED:
             self._let_go(entry, now)
         self.ledger.release(entry, now)
-        self.ledger.discard_unread(entry, Fate.UNREAD)
+        self.discard_unread(entry)
         self._update(now)
-
-    def end_exchange(self, conversation: Conversation) -> None:
-        self.ledger.forget_prompt(conversation)
 
     def _let_go(self, entry: Entry, now: float) -> None:
         if entry.stage is QUEUED:
@@ -313,6 +320,20 @@ class Core:
         elif self.settings.tag_of is None:
             return
         self._sorter.drop_if_misaligned(timed_out)
+
+    # Exchanges
+
+    def discard_unread(self, entry: Entry) -> None:
+        self.ledger.discard_unread(entry, Fate.UNREAD)
+
+    def leave_open_ended(self, entry: Entry) -> None:
+        self.ledger.leave_open_ended(entry)
+
+    def fail(self, entry: Entry, error: Exception) -> None:
+        self.ledger.fail(entry, error)
+
+    def end_exchange(self, conversation: Conversation) -> None:
+        self.ledger.forget_prompt(conversation)
 
     # Writing
 
@@ -354,7 +375,7 @@ class Core:
         self._update(now)
 
     def write_failed(self, now: float, why: Exception, sent: Sent) -> None:
-        """A write of which no byte went out owes nothing. One of which a part did is cut."""
+        """If no byte went out, nothing is owed. If only a part did, the write is cut."""
         for entry in self.outbox.end_write():
             self.ledger.fail(entry, Broken(CUT_WRITE) if sent is Sent.PART else why)
             self.ledger.note_write_failed(entry, now, may_have_arrived=sent is not Sent.NOTHING)

@@ -124,7 +124,7 @@ class Entry:
     mark: float = inf  # Only a frame that begins at or after this position can answer it.
     count: int = 0  # Frames so far.
     has_prompted: bool = False  # The device may be waiting for input, so the next send ends it.
-    takes_one: bool = False  # Open-ended, but another request follows it.
+    takes_one: bool = False  # It is open-ended, but the next send has limited it to one frame.
     is_behind: bool = False  # It was written out of step, and takes no frame until it is first.
     is_doubtful: bool = False  # What it takes may not be its own, so its caller is given nothing.
 

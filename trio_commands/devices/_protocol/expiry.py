@@ -28,7 +28,7 @@ REMEMBER_LOSSES = 60.0
 
 
 class Expiry:
-    """It reads entries, and changes none."""
+    """The timers of the debts. Expiry reads entries, and changes none."""
 
     def __init__(self, settings: Settings) -> None:
         self.timers = Timers[Entry]()
@@ -40,19 +40,19 @@ class Expiry:
         self._longest_wait = 0.0
 
     def extra_time(self, entry: Entry) -> float:
-        """By how much its watchdog was longer than the device's."""
+        """By how much the entry's watchdog was longer than the device's."""
         return max(0.0, entry.deadline - (entry.made_at + self._settings.watchdog))
 
     def due(self, entry: Entry) -> float:
-        """When it is to be given up, if no frame is arriving then."""
+        """When the debt is to be given up, if no frame is arriving then."""
         if entry.written_at is None:
             return inf
-        if entry.forget_at is not None:  # One that is behind may have come after the reset.
+        if entry.forget_at is not None:  # A debt that is behind may date from after the reset.
             return entry.forget_at + (self.extra_time(entry) if entry.is_behind else 0)
         return max(entry.written_at, entry.clock_from) + self.lost_after + self.extra_time(entry)
 
     def is_stuck(self, entry: Entry, now: float) -> bool:
-        """Whether it cannot expire, and is so old that its tag should refuse requests."""
+        """Whether the debt cannot expire, and is so old that its tag should refuse requests."""
         return now >= self._stuck_at(entry) and self.due(entry) == inf
 
     def _stuck_at(self, entry: Entry) -> float:
@@ -78,9 +78,10 @@ class Expiry:
                 self.timers.set(entry, due)
 
     def recover_timeout_starts_at(self, since: float, first: Entry | None, reader: Reader) -> float:
-        """For a wait that began `since`. Time spent waiting out `lost_after` is left out.
+        """When `recover_timeout` starts, for a wait that began `since`.
 
-        That time has a bound, or an endless reply or a boot loop would keep a request for ever.
+        Time spent waiting out `lost_after` is left out. That time has a bound, or an endless reply
+        or a boot loop would keep a request waiting for ever.
         """
         start = self._last_loss_at
         if first is not None and first.debt is not None and (due := self.due(first)) != inf:

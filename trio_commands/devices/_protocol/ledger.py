@@ -75,7 +75,7 @@ class Ledger:
         self.rests = Rests()
         self.rivals: dict[Entry, None] = {}  # Cut off by an urgent request, and not yet told.
         self.rivals_cancelled = 0
-        self.has_forgotten = False  # A reply that may still come, under `Reconnect` or `Tagged`.
+        self.has_forgotten = False  # Whether a reply may still come that no debt records.
         self.prompt: bytes | None = None  # Of the exchange that wrote last.
         self.answered_at = -inf
         self.last_discard: tuple[int, Report] | None = None  # With the position of its end.
@@ -84,7 +84,7 @@ class Ledger:
         self._actions = actions
         self._most_unread = max(MOST_UNREAD, max_frame)
         self._claimants: dict[Entry, Conversation] = {}
-        self._claims = Counter[Conversation]()  # So that an event need not visit every entry.
+        self._claims = Counter[Conversation]()  # An event is tested once for each exchange.
 
     # What others ask
 
@@ -128,7 +128,7 @@ class Ledger:
         )
 
     def rivals_of(self, urgent: Request) -> list[Entry]:
-        """Those whose callers wait for replies that could be confused with this request's."""
+        """The awaited entries whose replies could be confused with this request's."""
         before = takewhile(lambda e: e.request is not urgent, self._lane_from_last_send(urgent))
         return [entry for entry in before if not entry.debt and not entry.is_with(urgent)]
 
@@ -152,7 +152,7 @@ class Ledger:
             self._claims[request.conversation] += 1
 
     def admit_urgent(self, entry: Entry, now: float, *, may_be_out_of_step: bool) -> None:
-        """Cut off its rivals, and note whether its own reply can be trusted."""
+        """Cut off an urgent entry's rivals, and note whether its own reply can be trusted."""
         request = entry.request
         if request.expects_reply and self._missing is OWE:
             for rival in self.rivals_of(request):
@@ -165,11 +165,11 @@ class Ledger:
         self.cancel_rivals()
 
     def cut_off(self, rival: Entry) -> None:
-        rival.is_doubtful = True  # What it has so far is no whole reply.
+        rival.is_doubtful = True  # Its frames so far must not pass for a whole reply.
         self.rivals[rival] = None
 
     def cancel_rivals(self) -> None:
-        """Not before the urgent request is written, since their errors may cancel its caller."""
+        """Call this only as the urgent request is written: a rival's error may cancel its task."""
         rivals, self.rivals = self.rivals, {}
         for rival in rivals:
             self.rivals_cancelled += 1
@@ -177,7 +177,7 @@ class Ledger:
             self.fail(rival, Broken("an urgent request was written while this one waited"))
 
     def begin(self, entry: Entry, mark: float | None, now: float) -> None:
-        """Its write begins. It has no mark yet if an echo is to come first."""
+        """The entry's write begins. `mark` is None if an echo is to come first."""
         assert entry.stage is QUEUED
         entry.stage, request = AWAITED, entry.request
         if mark is None:
@@ -194,6 +194,7 @@ class Ledger:
             self._owe(entry, DebtKind.PROBE, now)
 
     def _end_open_reply(self, entry: Entry, earlier: Entry) -> None:
+        """The exchange's next send ends an open-ended reply, once that reply has had a frame."""
         entry.follows = None
         if earlier.stage is not AWAITED or earlier.is_doubtful:
             return
@@ -201,7 +202,7 @@ class Ledger:
             earlier.takes_one = True
             return
         if earlier.may_go_on and not entry.awaits_echo:
-            entry.mark = earlier.mark  # Its frames are still wanted, a half-received one too.
+            entry.mark = earlier.mark  # So a frame that is half received is not lost.
         self._strike_out(earlier, entry.made_at)
         self._actions.append(earlier)
 
@@ -357,7 +358,10 @@ class Ledger:
             self._actions.append(entry)
 
     def note_deadline(self, entry: Entry, deadline: float) -> None:
-        """If a lost connection failed this entry, its reply may be in a tail, which must last."""
+        """A longer watchdog also makes the debt of a torn frame last longer.
+
+        If a lost connection failed this entry, the rest of that frame may be its reply.
+        """
         entry.deadline = deadline
         if entry.reply.error is not None and self.expiry.extra_time(entry):
             for other in self.lanes.get(entry.request.tag, ()):
@@ -372,7 +376,7 @@ class Ledger:
             self.prompt = None
 
     def let_go(self, entry: Entry, now: float) -> None:
-        """Nobody waits for it any more. If it has been written, do as the `resync` says."""
+        """Nobody waits for the entry any more. If it has been written, do as `resync` says."""
         is_missing = entry.request.expects_reply or entry.awaits_echo
         if entry.stage is QUEUED:
             entry.went_nowhere = True
@@ -386,7 +390,7 @@ class Ledger:
             self._strike_out(entry, now)
 
     def release(self, entry: Entry, now: float) -> None:
-        """Its caller says that nothing more is owed. An urgent entry behind it needs proof."""
+        """The caller says that nothing is owed. A debt stays if an urgent entry is behind it."""
         is_last_debt = entry.debt and not self.lanes[entry.request.tag][-1].is_behind
         if entry.stage is AWAITED or is_last_debt:
             self._strike_out(entry, now)
@@ -413,7 +417,7 @@ class Ledger:
         self._strike_out(earlier, now)
 
     def owe_unknown(self, tag: Hashable, now: float, kind: DebtKind = DebtKind.UNKNOWN) -> None:
-        """Any reply of the lane may end up in this debt, so the debt lasts as long as any."""
+        """This debt may swallow any reply of the lane, so it lasts as long as the slowest."""
         if self._missing is not OWE:
             self.has_forgotten = True
             return
@@ -441,7 +445,7 @@ class Ledger:
         entry.deadline = entry.made_at + self._settings.watchdog + extra
 
     def _start_clock(self, entry: Entry, at: float) -> None:
-        """A banner that came before the end of its write cannot shorten its wait."""
+        """A debt's wait counts from the end of its write, even if a banner came before that."""
         entry.written_at = at
         if entry.forget_at is not None and not entry.owes(DebtKind.TAIL):
             entry.forget_at = max(entry.forget_at, at + self.expiry.after_reset)
@@ -541,7 +545,7 @@ class Ledger:
             self._pass_on_clock(entry, lane[0], now)
 
     def _pass_on_clock(self, first: Entry, heir: Entry, now: float) -> None:
-        """The device may work on one request at a time, so one that is behind starts only now."""
+        """The device may serve requests in turn, so an heir that is behind starts only now."""
         if heir.is_behind:
             heir.clock_from = now
             was_reset = not first.owes(DebtKind.TAIL)

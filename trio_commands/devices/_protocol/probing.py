@@ -25,9 +25,9 @@ REFUSALS_BEFORE_LOGIN = 2
 class Prober:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._session = -1  # Of the last probe. One from an earlier session may well be lost.
+        self._session = -1  # Of the last probe. A new session need not wait for its reply.
         self._refusals = 0  # In a row.
-        self._follows_reset = False  # The last probe stands for debts that would be forgotten.
+        self._follows_reset = False  # Whether a reset came after all that the last probe replaced.
 
     def due_at(self, link: Link, ledger: Ledger) -> float:
         """When to probe, if anybody waits for the device to be ready."""
@@ -36,10 +36,10 @@ class Prober:
             return inf
         if any(entry.debt is None for entry in ledger.entries()):
             return inf
-        earlier = self.unanswered(link, ledger)
+        earlier = self._unanswered(link, ledger)
         return -inf if earlier is None else earlier.made_at + self._settings.recover_timeout
 
-    def unanswered(self, link: Link, ledger: Ledger) -> Entry | None:
+    def _unanswered(self, link: Link, ledger: Ledger) -> Entry | None:
         """The last probe, unless anything has happened since that calls for another."""
         lane = ledger.lanes.get(None)
         is_current = self._session == link.session
@@ -47,7 +47,7 @@ class Prober:
 
     def insists(self, link: Link, ledger: Ledger, heard_at: float, now: float) -> bool:
         """A probe is due. False if the login should go first instead."""
-        earlier = self.unanswered(link, ledger)
+        earlier = self._unanswered(link, ledger)
         was_refused = earlier is not None and self._was_refused(earlier, ledger, heard_at, now)
         self._refusals = self._refusals + 1 if was_refused and link.awaits_on_connect else 0
         is_in_vain = self._refusals == REFUSALS_BEFORE_LOGIN or (earlier and self._follows_reset)

@@ -53,7 +53,7 @@ class Sorter:
         self._is_testing = self._has_doubt = False
 
     def sort_some(self, now: float, *, is_watched: bool) -> None:
-        """Only the framing can raise."""
+        """An error of the framing is raised. An error of a frame's test fails a request."""
         reader, self._is_watched = self._reader, is_watched
         for piece in reader.take_some(now):
             if isinstance(piece, Echo):
@@ -68,7 +68,7 @@ class Sorter:
             self._look_for_prompt(now)
 
     def put_off_doubt(self) -> bool:
-        """A test of a frame may call `require_resync`, which waits until the frame is sorted."""
+        """True if a frame's test is running. `require_resync` then waits until it is sorted."""
         self._has_doubt = self._is_testing
         return self._has_doubt
 
@@ -82,7 +82,7 @@ class Sorter:
                 return
         self._is_testing = True
         try:
-            may_be_unasked = reader.has_unasked and not is_greeting  # That was tested as it came.
+            may_be_unasked = reader.has_unasked and not is_greeting  # Tested when it came.
             if may_be_unasked and (unasked := reader.find_unasked(start, frame, now)):
                 self._deliver(start, frame, unasked, now)
             elif not self._offer(start, frame, now, is_event=False):
@@ -175,7 +175,7 @@ class Sorter:
         )
 
     def place_mark(self, entry: Entry) -> int:
-        """Its write begins, or its echo has come. A head that cannot be an event is dropped now."""
+        """As a write begins, or its echo comes. A head that cannot be an event is dropped now."""
         reader, cutter = self._reader, self._reader.cutter
         is_cut_point = cutter.start < cutter.end and (reader.is_stalled or self._settings.echo)
         if is_cut_point and self.has_head(entry):
