@@ -175,3 +175,36 @@ async def test_on_close_waits_within_its_own_wait(wire, log, watchdog, written_a
     async with bus(wire, watchdog=watchdog, on_close=lambda d: d.request(b"2")) as device:
         await give_up_on(device, wire, Drop())
     assert log[1:] == [("2", written_at)]
+
+
+@pytest.mark.parametrize(
+    ("first", "script", "written_at"),
+    [
+        ("keep-alive", [0.3, b"a1\n"], 0.41),
+        ("request", [0.3, b"a1\n", 0.001, b"+event\n"], 0.41),
+        ("request", [0.05, b"+event\n", 0.9, b"a", *[0.01, b"x"] * 20, b"\n"], 1.26),
+        ("open-ended", [0.3, b"a1\n"], 0.41),
+    ],
+)
+async def test_neither_a_keep_alive_nor_an_event_changes_when_the_wire_is_free(
+    first, script, written_at, nursery
+):
+    async def play():
+        for item in script:
+            wire.emit_bytes(item) if isinstance(item, bytes) else await trio.sleep(item)
+
+    times, resync = [], AwaitReply(lost_after=3)
+    wire = FakeDevice(lambda request: times.append(trio.current_time()), LINES)
+    options = {"tag_of": lambda frame: frame[:1], "is_event": lambda frame: frame[:1] == b"+"}
+    async with fake_device(wire, resync=resync, delay_before_next=0.1, **options) as device:
+        with trio.move_on_after(0.01):
+            if first == "open-ended":
+                async with device.exchange() as x:
+                    await x.send(b"a")
+                    await x.receive()
+            await device.request(b"a")
+        nursery.start_soon(play)
+        if first == "keep-alive":
+            await device.send_now(b"k")
+        await device.send(b"b")
+    assert times[-1] - times[0] == pytest.approx(written_at)

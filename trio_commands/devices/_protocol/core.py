@@ -100,7 +100,7 @@ class Core:
             link.leave(TO_RESYNC)
         if link.phase is LEAVING and not (outbox.waiting or outbox.writing):
             self._hang_up(now, link.leaving, Broken(link.leaving.why))
-        if self._wire is not None and self._wire.update(now, outbox.last_write, self.reader):
+        if self._wire and self._wire.update(now, outbox.last_write, self.ledger, self.reader):
             self.actions.append(HoldBack(self._wire.free_at))
         if (state := link.state(self.ledger, outbox.writing)) is not self.state:
             self.state = state
@@ -293,6 +293,8 @@ class Core:
             self._count_timeout(entry, now)
             self._realign(entry)
         self._let_go(entry, now)
+        if self._wire is not None and not entry.request.is_listener:
+            self._wire.note_abandoned(entry, now)
         self.ledger.discard_unread(entry, Fate.LATE)
         self._update(now)
 

@@ -46,7 +46,7 @@ class Request(NamedTuple):
     is_send_now: bool = False  # It waits for no turn, no resync and no `on_connect`.
     is_urgent: bool = False
     is_from_on_connect: bool = False
-    pause_after: float = 0  # On a shared wire, from the last byte of its reply.
+    pause_after: float | None = None  # Its command's, which a shared wire counts from the reply.
 
     @property
     def is_plain(self) -> bool:

@@ -23,8 +23,11 @@ from collections import deque
 from math import inf
 
 from trio_commands.devices._protocol.entries import Entry
+from trio_commands.devices._protocol.ledger import Ledger
 from trio_commands.devices._protocol.reader import Reader
 from trio_commands.devices._protocol.vocabulary import Settings
+
+MOST_CANCELLED = 8  # Only an exchange that sent ahead leaves more, and they share one deadline.
 
 
 class Outbox:
@@ -96,25 +99,46 @@ class SharedWire:
         self.free_at = -inf
         self.next_frame_at = -inf  # Even an urgent write keeps this short distance.
         self._settings = settings
+        self._cancelled = deque[Entry](maxlen=MOST_CANCELLED)  # Their replies may be on the way.
+        self._pause = 0.0
         self._busy_since = self._busy_until = -inf
 
-    def update(self, now: float, last: Entry | None, reader: Reader) -> bool:
+    def note_abandoned(self, entry: Entry, now: float) -> None:
+        if _may_draw_a_reply(entry, now):
+            self._cancelled.append(entry)
+            self._busy_since = now
+
+    def update(self, now: float, last: Entry | None, ledger: Ledger, reader: Reader) -> bool:
         """True if `free_at` has changed in a way that matters."""
         if now > self._busy_until:
             self._busy_since = now
         if last is not None:
-            self._busy_since = max(self._busy_since, last.debt.since if last.debt else last.made_at)
-        self._busy_until = self._quiet_at(last, reader)
+            self._busy_since = max(self._busy_since, last.made_at)
+            if last.request.pause_after is not None:
+                self._pause = last.request.pause_after
+        self._busy_until = self._quiet_at(last, ledger, reader)
+        while self._cancelled and not _may_draw_a_reply(self._cancelled[0], now):
+            self._cancelled.popleft()
+        for entry in self._cancelled:
+            if _may_draw_a_reply(entry, now):
+                self._busy_until = max(self._busy_until, entry.deadline)
         earlier = self.free_at
         self.free_at = min(self._busy_until, self._busy_since + self._settings.recover_timeout)
         return self.free_at != earlier and max(self.free_at, earlier) > now
 
-    def _quiet_at(self, last: Entry | None, reader: Reader) -> float:
-        pause, gap = 0 if last is None else last.request.pause_after, self._settings.gap
-        last_byte_at = -inf if last is None or last.written_at is None else last.written_at
-        quiet_at = last.deadline if last is not None and last.debt is not None else -inf
-        if reader.event_at < min(reader.heard_at, self._busy_since):  # Events may never stop.
-            last_byte_at = max(last_byte_at, reader.heard_at)
-            quiet_at = max(quiet_at, reader.heard_at + gap if reader.is_arriving else -inf)
+    def _quiet_at(self, last: Entry | None, ledger: Ledger, reader: Reader) -> float:
+        """Events may never stop, so among events only what is or may be a reply counts."""
+        pause, gap = self._pause, self._settings.gap
+        has_events = reader.event_at >= min(reader.heard_at, self._busy_since)
+        last_byte_at = ledger.answered_at if has_events else reader.heard_at
+        if last is not None and last.written_at is not None:
+            last_byte_at = max(last_byte_at, last.written_at)
         self.next_frame_at = last_byte_at + min(pause, gap)
-        return max(quiet_at, last_byte_at + pause)
+        is_in_mid_frame = reader.is_arriving and (ledger.debts or not has_events)
+        return max(last_byte_at + pause, reader.heard_at + gap if is_in_mid_frame else -inf)
+
+
+def _may_draw_a_reply(entry: Entry, now: float) -> bool:
+    """Nothing marks the end of an open-ended reply, so its first frame has to do."""
+    has_ended = entry.debt is None or (entry.is_open_ended and entry.count > 0)
+    return now < entry.deadline and not has_ended
