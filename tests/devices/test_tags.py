@@ -136,6 +136,18 @@ async def test_a_request_that_was_waiting_fails_when_the_rest_begins(wire):
     assert isinstance(caught.value.__cause__, OutOfStep)
 
 
+async def test_a_tag_that_has_rested_keeps_no_request_waiting_for_its_next_loss(wire):
+    async with open_bus(wire) as bus:
+        for _ in range(3):
+            await lose(bus, wire, payload=b"a1")
+        await trio.sleep(3)
+        await lose(bus, wire, Delay(1.5), payload=b"a1")
+        with takes(0), pytest.raises(RecoveryError, match="rests while another is missing"):
+            await bus.request(b"a1")
+        await trio.sleep(0.6)
+        assert await bus.request(b"a1") == b"re a1"
+
+
 async def test_urgent_requests_ignore_a_rest(wire):
     async with open_bus(wire, lost_after=1, on_close=lambda bus: bus.send(b"!OFF 1")) as bus:
         for _ in range(3):

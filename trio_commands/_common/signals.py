@@ -44,6 +44,8 @@ class Guard:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        # Each has an event loop call `update_handlers`, since that loop may be on the main thread.
+        self.waiting_loops: set[Callable[[], None]] = set()
         self._wards: set[Ward] = set()
         self._with_on_close: set[Ward] = set()
         self._expected = 0
@@ -59,14 +61,19 @@ class Guard:
             self._with_on_close.add(ward)
         if self.signal is not None:  # The handler has just missed it.
             ward.token.run_sync_soon(ward.make_safe)
-        self.update_handlers()
+        self._note_change()
 
     def remove(self, ward: Ward) -> None:
         self._wards.discard(ward)
         self._with_on_close.discard(ward)
         if self.signal is not None and not self._wards:
             self._die()
+        self._note_change()
+
+    def _note_change(self) -> None:
         self.update_handlers()
+        for ask_for_update in list(self.waiting_loops):
+            ask_for_update()
 
     def has_devices_on(self, thread: int) -> bool:
         return any(ward.thread == thread for ward in list(self._wards))
@@ -148,6 +155,7 @@ class Guard:
         self.signal, self._expected = None, 0
         self._wards.clear()
         self._with_on_close.clear()
+        self.waiting_loops.clear()
         self.update_handlers()
         self.after_fork_in_parent()
 

@@ -113,18 +113,17 @@ class Call:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(finished.set)
 
-        def look_up() -> None:
-            guard.update_handlers()
-            if self.result is None:
-                loop.call_later(LOOK_UP_EVERY, look_up)
+        def ask_for_handlers() -> None:
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(guard.update_handlers)
 
         loop, finished = asyncio.get_running_loop(), asyncio.Event()
         task: Any = asyncio.current_task()
         earlier_cancellations = task.cancelling() - (task in _cancellation_is_due)
         self._on_finish = tell_loop
-        self._send(self)
+        guard.waiting_loops.add(ask_for_handlers)
         try:
-            look_up()
+            self._send(self)
             if self.result is None:
                 await finished.wait()
         except asyncio.CancelledError as cancellation:
@@ -139,6 +138,8 @@ class Call:
                 raise
             _cancellation_is_due.add(task)
             loop.call_soon(_cancel_again, task, earlier_cancellations)
+        finally:
+            guard.waiting_loops.discard(ask_for_handlers)
         return self.unwrap()
 
     def unwrap(self) -> Any:

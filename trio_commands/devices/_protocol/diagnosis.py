@@ -163,6 +163,12 @@ def why_refused(core: Core, tag: Hashable, now: float) -> str | None:
             f"tag {tag!r} has lost {losses.in_a_row} replies in a row, and rests for another "
             f"{losses.rest_until - now:.3g} s. Is that unit there, and switched on?"
         )
+    if ledger.rests.has_rested(tag) and (first := ledger.first_of(tag)) and first.debt:
+        # Waiting out `lost_after` would stall a task that scans the bus, only to fail then.
+        return (
+            f"tag {tag!r} has lost {ledger.rests[tag].in_a_row} replies in a row, and rests while "
+            "another is missing. Is that unit there, and switched on?"
+        )
     if ledger.is_stuck(tag, now):
         return f"for tag {tag!r}, {_why_owed(core, ledger.lanes[tag][0], now)}"
     return None
