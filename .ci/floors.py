@@ -4,7 +4,8 @@ import tomllib
 from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
-extras = [project["optional-dependencies"][name] for name in ("testing", "serial", "otel")]
+names = ("testing", "serial", "modbus", "otel")
+extras = [project["optional-dependencies"][name] for name in names]
 for requirements in (project["dependencies"], *extras):
     for requirement in requirements:
         print(requirement.replace(">=", "=="))

@@ -26,6 +26,7 @@ NAMES = ("SIGTERM", "SIGHUP", "SIGBREAK")
 SIGNALS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
 LONGEST_ENDING = 33.0  # Seconds: `on_close` may wait for 2, and may then run for 30.
 MAIN_THREAD_PATIENCE = 1.0
+Handler = Callable[[int, object], None] | signal.Handlers
 
 
 @dataclass(eq=False)
@@ -94,7 +95,7 @@ class Guard:
     @contextmanager
     def expecting_a_device(self) -> Iterator[None]:
         """Another thread may open a device, and only the main thread can set a handler for it."""
-        step = _is_main_thread()
+        step = 1 if _is_main_thread() else 0
         try:
             self._expected += step
             self.update_handlers()
@@ -107,10 +108,10 @@ class Guard:
         """Take the signals that nobody handles, or give them back. Only the main thread can."""
         needs = len(self._with_on_close) + self._expected + (self.signal is not None)
         if needs != self._needs_met and _is_main_thread():
-            old, new = (signal.SIG_DFL, self._handle)[:: 1 if needs else -1]
-            for number in SIGNALS:
-                if signal.getsignal(number) == old:
-                    signal.signal(number, new)
+            if needs:
+                _replace_handlers(signal.SIG_DFL, self._handle)
+            else:
+                _replace_handlers(self._handle, signal.SIG_DFL)
             self._needs_met = needs
 
     def _handle(self, number: int, _frame: object) -> None:
@@ -180,6 +181,12 @@ def ctrl_c_noted(noted: list[KeyboardInterrupt]) -> Iterator[None]:
     finally:
         if is_ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _replace_handlers(old: Handler, new: Handler) -> None:
+    for number in SIGNALS:
+        if signal.getsignal(number) == old:
+            signal.signal(number, new)
 
 
 def _is_main_thread() -> bool:

@@ -20,7 +20,7 @@ from trio_commands.devices import (
 )
 from trio_commands.modbus._envelopes import Ascii, Rtu, Tcp
 from trio_commands.modbus._lines import Line, SerialLine, TcpLine
-from trio_commands.modbus._unit import Unit
+from trio_commands.modbus._unit import BusSettings, Unit
 
 LEAST_LOST_AFTER = 3.0
 USUAL_GAP = 0.05
@@ -34,9 +34,9 @@ class Bus:
         device: The `Device` underneath, for its `state` and its `processor`.
     """
 
-    def __init__(self, device: Device, line: Line, watchdog: float, read_retries: int) -> None:
-        self.device = device
-        self._shared = line, watchdog, read_retries
+    def __init__(self, settings: BusSettings) -> None:
+        self.device = settings.device
+        self._settings = settings
 
     def unit(
         self,
@@ -62,7 +62,7 @@ class Bus:
             raise ValueError(f'word_order must be "big" or "little", not {word_order!r}')
         if unknown := options.keys() - CommandOptions.__optional_keys__:
             raise TypeError(f"unknown option {min(unknown)!r}: see CommandOptions")
-        return Unit(self.device, *self._shared, address, word_order, options)
+        return Unit(self._settings, address, word_order, options)
 
 
 Hook = Callable[[Bus], object]
@@ -122,7 +122,7 @@ def open_modbus(
         line, settings = _serial_line(connect, mode, watchdog, lost_after, options)
     else:
         raise ValueError(f'mode must be "tcp", "rtu" or "ascii", not {mode!r}')
-    bus_of = cache(lambda device: Bus(device, line, watchdog, read_retries))
+    bus_of = cache(lambda device: Bus(BusSettings(device, line, watchdog, read_retries)))
     settings |= {
         "on_connect": _given_bus(on_connect, bus_of),
         "on_close": _given_bus(on_close, bus_of),

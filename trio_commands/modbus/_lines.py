@@ -109,7 +109,7 @@ class SerialLine:
     ) -> bytes:
         if question.is_read or question.message[0] == 23:
             raise ValueError(
-                f"unit 0 is a broadcast, which none answers: {question.name} needs a unit"
+                f"unit 0 is a broadcast, which no unit answers: {question.name} needs a unit"
             )
         timed = self._timed(len(request), options)
         timed["delay_before_next"] = max(timed["delay_before_next"], AFTER_BROADCAST)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from trio_commands import CommandOptions, CommandTimeoutError
 from trio_commands.devices import Device
@@ -11,6 +11,15 @@ from trio_commands.modbus import _functions as functions
 from trio_commands.modbus._functions import REFUSED, Question, bits_in, registers_in
 from trio_commands.modbus._lines import Line, follow_up
 from trio_commands.modbus._structs import layout_of
+
+
+class BusSettings(NamedTuple):
+    """What all the units of a bus have in common."""
+
+    device: Device
+    line: Line
+    watchdog: float
+    read_retries: int
 
 
 class Unit:
@@ -30,20 +39,13 @@ class Unit:
     """
 
     def __init__(
-        self,
-        device: Device,
-        line: Line,
-        watchdog: float,
-        read_retries: int,
-        address: int,
-        word_order: str,
-        options: CommandOptions,
+        self, bus: BusSettings, address: int, word_order: str, options: CommandOptions
     ) -> None:
         self.address = address
-        self.device = device
-        self._line = line
-        self._watchdog = options.get("watchdog", watchdog)
-        self._read_retries = read_retries
+        self.device = bus.device
+        self._line = bus.line
+        self._watchdog = options.get("watchdog", bus.watchdog)
+        self._read_retries = bus.read_retries
         self._word_order = word_order
         self._options = options
 
