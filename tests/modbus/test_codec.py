@@ -7,9 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pymodbus.framer import FramerAscii, FramerRTU, FramerSocket
-from pymodbus.pdu import DecodePDU
-from pymodbus.pdu import bit_message as bit
-from pymodbus.pdu import register_message as register
+from pymodbus.pdu import DefinePDU
 
 from tests.modbus.units import MODES
 from trio_commands.modbus import _functions as functions
@@ -34,8 +32,9 @@ def bits(most):
     return up_to(most).map(lambda values: [value > 32767 for value in values])
 
 
-def message_of(pdu):
-    return FramerRTU(DecodePDU(False)).buildFrame(pdu)[1:-2]
+def pymodbus_message(function, *, is_request, **fields):
+    unit_and_message = DefinePDU.pdu_table[function](is_request, 1, **fields).to_bytes()
+    return unit_and_message[1:]
 
 
 @st.composite
@@ -82,12 +81,10 @@ def exchanges(draw):
             kind, values, new = "ReadWriteMultipleRegisters", draw(up_to(125)), draw(up_to(121))
             arguments = at, len(values), draw(addresses), new
             ours, told = functions.read_write_registers(*arguments), {"registers": values}
-            names = "read_address", "read_count", "write_address", "write_registers"
-            asked = dict(zip(names, arguments, strict=True))
-    classes = vars(bit) | vars(register)
-    request = classes[f"{kind}Request"](**asked, **({} if function == 23 else {"address": at}))
-    reply = classes[f"{kind}Response"](address=at, **told)
-    return ours, message_of(request), message_of(reply), values, (f"{kind}PDU", arguments)
+            asked = {"count": len(values), "write_address": arguments[2], "registers": new}
+    request = pymodbus_message(function, is_request=True, address=at, **asked)
+    reply = pymodbus_message(function, is_request=False, address=at, **told)
+    return ours, request, reply, values, (f"{kind}PDU", arguments)
 
 
 def decode(reply, count):
@@ -122,11 +119,12 @@ def test_tmodbus_sends_the_same_and_takes_whatever_we_take(exchange, place, mask
 @given(exchanges(), st.integers(1, 255), st.integers(0, 600))
 def test_frames_are_those_of_pymodbus_however_they_arrive(mode, exchange, unit, cut):
     question, request, reply, *_ = exchange
-    ours, theirs = ENVELOPES[mode][0](), ENVELOPES[mode][1](DecodePDU(False))
+    ours, theirs = ENVELOPES[mode][0](), ENVELOPES[mode][1](False, None)
     frame = ours.wrap(unit, question.message)
     id = int.from_bytes(frame[:2])
-    assert frame == theirs.encode(request, unit, id)
-    frames = [theirs.encode(each, unit, id) for each in (reply, bytes([reply[0] | 0x80, 2]))]
+    assert frame == theirs.intern_encode(bytes([unit]) + request, id)
+    refusal = bytes([reply[0] | 0x80, 2])
+    frames = [theirs.intern_encode(bytes([unit]) + each, id) for each in (reply, refusal)]
     decoder, data = ours.framing.decoder(), b"".join(frames)
     assert [*decoder.feed(data[:cut]), *decoder.feed(data[cut:])] == frames
 
