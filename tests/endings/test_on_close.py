@@ -12,6 +12,7 @@ from tests.devices.wires import LINES, PATIENT, echoing, fake_device, lose, take
 from tests.helpers import fail
 from trio_commands import CommandTimeoutError, RecoveryError
 from trio_commands.devices import TCP, AwaitReply, Marker, Reconnect, open_device
+from trio_commands.devices._io import switching_off
 from trio_commands.testing import Delay, Disconnect, Drop, FakeDevice
 
 UNSAFE = "bath: on_close failed, so the device may not be safe"
@@ -111,7 +112,44 @@ async def test_a_last_send_that_draws_a_reset_is_repeated_once(nursery, caplog, 
     assert ("reset twice" in caplog.text) == (resets == 2)
 
 
+@pytest.mark.real_time
+@pytest.mark.parametrize(("busy_for", "is_heard"), [(1, True), (PATIENT, False)])
+async def test_it_stays_for_a_device_that_is_too_busy_to_read(
+    nursery, monkeypatch, caplog, busy_for, is_heard
+):
+    async def instrument(stream):
+        """Its reply draws a reset if we have gone, and it then reads no more."""
+        await stream.receive_some()
+        asked.set()
+        await trio.sleep(busy_for)
+        with suppress(trio.BrokenResourceError):
+            for part in (b"4", b"2\n"):
+                await stream.send_all(part)
+                await trio.sleep(0.05)
+            received.extend([data async for data in stream])
+
+    monkeypatch.setattr(switching_off, "ON_CLOSE_TIME", PATIENT if is_heard else 1)
+    asked, received = trio.Event(), []
+    [listener] = await nursery.start(partial(trio.serve_tcp, instrument, 0, host="127.0.0.1"))
+    address = TCP(*listener.socket.getsockname())
+    with trio.CancelScope() as scope:
+        async with open_device(address, LINES, watchdog=0.2, on_close=sends(b"OFF")) as device:
+            device.processor.enqueue_nowait(device.request, b"SLOW?", watchdog=PATIENT)
+            await asked.wait()
+            scope.cancel()
+    assert received == [b"OFF\n"] * is_heard
+    assert ("may not have read it" in caplog.text) is not is_heard
+
+
 # A list
+
+
+@pytest.mark.parametrize("kind", [list, tuple])
+async def test_a_lambda_may_return_several_calls(wire, log, kind):
+    wire.inject(Delay(1.5), when=lambda request: request == b"a")
+    async with bath(wire, lambda device: kind([device.request(b"a"), None, device.request(b"b")])):
+        pass
+    assert log == [("a", 0), ("a", 1.5), ("b", 1.5)]
 
 
 async def test_all_have_their_first_run_before_any_has_its_second(wire, log):

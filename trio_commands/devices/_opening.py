@@ -95,7 +95,8 @@ def open_device(
             device ever connected. Its requests are urgent, and nothing can cancel it. It waits for
             its turn for at most one watchdog or 2 s, and then has 30 s. After a `CommandError`
             other than `RecoveryError` it is run again, three times in all. Give a list, and each
-            function is run and tried again whatever became of the others.
+            function is run and tried again whatever became of the others. If several fail, their
+            errors come in an `ExceptionGroup`.
         wait: If False, enter the block at once, and retry the first connection like any other.
         gap: The longest silence inside a frame in normal running. It is also how long the device
             listens after connecting, before it writes.

@@ -47,6 +47,7 @@ class Connector:
         self._closing = trio.Event()
         self._closing_wait_left = _finite(driver.core.settings.recover_timeout)
         self._owed_wait = trio.CancelScope()
+        self._may_be_busy_until = -inf
         driver.on_hang_up = self._note_hang_up
 
     async def connect(self) -> None:
@@ -188,14 +189,19 @@ class Connector:
         """The block was cancelled, so the user wants to be gone."""
         self._owed_wait.cancel()
 
-    async def confirm_last_write(self) -> None:
-        """On TCP, only the peer's orderly end shows that a write with no reply has arrived."""
+    async def confirm_last_write(self, *, if_busy_until: float = -inf) -> None:
+        """On TCP, only the peer's orderly end shows that a write with no reply has arrived.
+
+        A peer that owes a reply may be too busy to read, so it gets more than the usual watchdog.
+        If we had gone, its reply would draw a reset, and it would throw our write away unread.
+        """
         await self._flush()
         connection, outbox = self.connection, self._core.outbox
         if connection is None or not connection.transport.is_tcp or outbox.is_confirmed:
             return
         await self._wait_for_owed_replies()
         if connection.is_live and self._core.link.phase is OPEN:
+            self._may_be_busy_until = if_busy_until if self._core.ledger.debts else -inf
             self._dialler.dial_only_on_demand()
             self._core.drop(trio.current_time(), GOODBYE)
             self._driver.act()
@@ -246,7 +252,8 @@ class Connector:
         await trio.lowlevel.checkpoint_if_cancelled()
 
     async def _say_goodbye(self, connection: Connection) -> None:
-        with trio.move_on_after(_finite(self._settings.watchdog)):
+        usual_deadline = trio.current_time() + _finite(self._settings.watchdog)
+        with trio.move_on_at(max(usual_deadline, self._may_be_busy_until)):
             await trio.sleep_until(connection.drained_at)
             try:
                 await connection.transport.say_goodbye(is_confirmed=self._core.outbox.is_confirmed)

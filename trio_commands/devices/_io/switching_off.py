@@ -7,9 +7,11 @@ wait for a turn   run each function   wait, and run those that failed   end the 
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -30,6 +32,7 @@ WARN_AFTER = 2.0
 MOST_RUNS = 3
 MOST_CTRL_CS = 100  # Only a function that raises KeyboardInterrupt itself gets this far.
 UNSAFE = "on_close failed, so the device may not be safe"
+UNREAD = "on_close was written, but the device may not have read it, and so may not be safe"
 
 
 @dataclass
@@ -143,7 +146,7 @@ class SwitchOff:
     @enable_ki_protection
     async def _warn_if_slow(self) -> None:
         await trio.sleep(WARN_AFTER)
-        text = f"still switching off: on_close has {ON_CLOSE_TIME:g} s, and Ctrl-C cannot stop it"
+        text = f"still switching off, for at most {ON_CLOSE_TIME:g} s. Ctrl-C cannot stop on_close"
         self._log(logging.WARNING, "slow", text)
 
     async def _run_with_retries(self, functions: list[_Function]) -> None:
@@ -181,8 +184,7 @@ class SwitchOff:
         """
         for _ in range(MOST_CTRL_CS):
             try:
-                if is_awaitable(work := function.call()):
-                    await work  # type: ignore[misc]
+                await _await_all_in(function.call())
                 return None
             except BaseException as error:
                 if interruptions := interruptions_in(error):
@@ -198,9 +200,22 @@ class SwitchOff:
     async def _find_lost_sends(self) -> list[_Function]:
         """After a gateway has restarted, a write seems to succeed, and then draws a TCP reset."""
         if unconfirmed := [f for f in self._functions if f.resets_before is not None]:
-            with trio.move_on_at(self._deadline):
-                await self._connector.confirm_last_write()
+            with trio.move_on_at(self._deadline) as scope:
+                await self._connector.confirm_last_write(if_busy_until=self._deadline)
+            if scope.cancelled_caught:
+                self._log(logging.WARNING, "unread", UNREAD)
         return [f for f in unconfirmed if f.resets_before != self._connector.resets]
+
+
+async def _await_all_in(result: Any) -> None:
+    """A lambda has only one way to make several calls, which is to return a list or a tuple."""
+    parts = result if isinstance(result, (list, tuple)) else [result]
+    try:
+        for part in filter(is_awaitable, parts):
+            await part
+    finally:
+        for coroutine in filter(inspect.iscoroutine, parts):
+            coroutine.close()  # Or those after a failure would warn that they were never awaited.
 
 
 def _may_be_from_dead_output(error: Exception) -> bool:
