@@ -93,6 +93,21 @@ async def test_on_connect_sets_it_up_again():
     assert meter.messages == [f"SETUP {IDENTITY}".encode()] * 2 + [b"ECHO? 1"]
 
 
+@pytest.mark.parametrize(
+    ("on_connect", "warning"),
+    [(None, "lost its settings"), (lambda smu: smu.write("*RST"), "on_connect has run again")],
+)
+async def test_a_restart_is_logged_for_a_poll_that_meets_no_error(caplog, on_connect, warning):
+    async with (meter := Meter()).open(on_connect=on_connect, name="smu") as smu:
+        await smu.write("OUTP ON")
+        assert not caplog.messages
+        await restart(meter)
+        assert await smu.query("ECHO? 1", read_only=True) == "1"
+    [message] = caplog.messages
+    assert message.startswith("smu: ")
+    assert warning in message
+
+
 async def test_on_connect_may_be_a_plain_function():
     seen = []
     async with Meter().open(on_connect=seen.append) as smu:

@@ -67,7 +67,7 @@ async def test_a_typo_costs_one_watchdog_and_one_probe():
     async with (meter := Meter()).open() as instrument:
         await instrument.query("ECHO? 0")
         before = meter.probes
-        with pytest.raises(CommandTimeoutError):
+        with pytest.raises(CommandTimeoutError, match=r"errors\(\) tells"):
             await instrument.query("TYPO?")
         assert await instrument.query("ECHO? 1") == "1"
         assert (trio.current_time(), meter.probes - before) == (2.05, 1)

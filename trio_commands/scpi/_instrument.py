@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from typing import Generic, TypeVar, Unpack, cast
 
@@ -20,11 +21,17 @@ from trio_commands.scpi._probes import Probes
 from trio_commands.scpi._replies import Replies, Reply
 
 T = TypeVar("T")
+logger = logging.getLogger("trio_commands.scpi")
 MOST_ERRORS = 1000
 RESTARTED = (
     "the connection was lost, so the instrument may have restarted and lost its settings. Give "
     "open_instrument an on_connect that restores them, or call device.processor.clear_halt()"
 )
+SET_UP_AGAIN = (
+    "the connection was lost, so the instrument may have restarted. "
+    "on_connect has run again, but any setting that it does not make may be lost"
+)
+MAY_BE_A_TYPO = "An instrument meets a typo with silence. errors() tells whether this was one."
 NO_TERMINATOR = (
     "a whole block came, but no terminator after it. "
     "If this instrument sends none, give open_instrument block_terminator=False"
@@ -144,6 +151,10 @@ class Instrument:
         """Call this once on each connection but the first."""
         if self._has_settings:
             self.device.processor.halt(RESTARTED)
+            self._warn(RESTARTED)  # A poll goes on through a halt, and so meets no error.
+
+    def _warn(self, text: str) -> None:
+        logger.warning("%s: %s", self.device.processor.name, text)
 
     async def _send(self, data: bytes, options: CommandOptions) -> None:
         try:
@@ -180,8 +191,12 @@ class Instrument:
     def _note_unanswered(self, message: Message, error: BaseException) -> None:
         self._has_settings |= message.has_command
         self._probes.note_query_unanswered(is_probe=message.asks_identity)
-        if isinstance(error, CommandTimeoutError) and self._replies.is_waiting_after_a_block:
+        if not isinstance(error, CommandTimeoutError):
+            return
+        if self._replies.is_waiting_after_a_block:
             error.args = (f"{self.device.processor.name}: {NO_TERMINATOR}",)
+        else:
+            error.add_note(MAY_BE_A_TYPO)
 
 
 class _Answer(Generic[T]):

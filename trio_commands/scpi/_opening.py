@@ -19,7 +19,7 @@ from trio_commands.devices import (
     OutOfStep,
     open_device,
 )
-from trio_commands.scpi._instrument import Instrument
+from trio_commands.scpi._instrument import SET_UP_AGAIN, Instrument
 from trio_commands.scpi._messages import IDENTIFY
 from trio_commands.scpi._probes import Probes, Verdict
 from trio_commands.scpi._replies import Replies, Reply
@@ -58,7 +58,8 @@ def open_instrument(
         terminator: What ends a message and a reply. CR, LF and NUL around a reply are dropped.
         block_terminator: False for an instrument that sends no terminator after a block.
         on_connect: Called with the instrument after each connection, and must restore every
-            setting. Since that may switch an output on, during a halt it waits for `clear_halt`.
+            setting, such as the point that a sweep has reached. Since that may switch an output
+            on, during a halt it waits for `clear_halt`.
         on_close: As for `open_device`, but it is given the instrument.
         options: See `DeviceOptions`.
 
@@ -129,11 +130,14 @@ class _Session:
     async def set_up(self, device: Device) -> None:
         instrument = self._instrument_of(device)
         if self._on_connect is not None:
-            return await self._unless_halted(instrument, self._on_connect)
-        if self._was_set_up:
-            instrument._halt_if_settings_may_be_lost()
-        self._was_set_up = False
-        await self._identify(instrument)
+            await self._unless_halted(instrument, self._on_connect)
+            if self._was_set_up:
+                instrument._warn(SET_UP_AGAIN)
+        else:
+            if self._was_set_up:
+                instrument._halt_if_settings_may_be_lost()
+            self._was_set_up = False
+            await self._identify(instrument)
         self._was_set_up = True
 
     async def _identify(self, instrument: Instrument) -> None:
