@@ -46,6 +46,13 @@ async def test_a_timeout_says_what_turned_a_frame_away(wire, options, per_reques
         assert text in str(await lose(device, wire, Delay(0), **per_request))
 
 
+async def test_a_reply_that_ties_with_the_watchdog_is_not_blamed_on_is_last(wire):
+    async with fake_device(wire) as device:  # The order of the tasks decides each tie.
+        errors = {str(await lose(device, wire, Delay(1))).partition("s: ")[2] for _ in range(60)}
+    late = "the reply came just as the time ran out, so the watchdog is too short"
+    assert errors == {"nothing was received", late}
+
+
 async def test_an_echo_that_never_comes_fails_a_request_or_a_send(wire):
     async with fake_device(wire, echo=True, resync=AwaitReply(lost_after=1)) as device:
         for call in (device.request, device.send, device.send_now):

@@ -62,6 +62,8 @@ def why_unanswered(core: Core, entry: Entry, now: float) -> str:
         return _why_unconfirmed(core)
     if not entry.request.expects_reply:
         return "its last byte had not left the port yet"
+    if entry.is_answered():
+        return "the reply came just as the time ran out, so the watchdog is too short"
     return _what_came_instead(core, entry, now)
 
 
@@ -177,7 +179,10 @@ def why_refused(core: Core, tag: Hashable, now: float) -> str | None:
 def _why_owed(core: Core, entry: Entry, now: float) -> str:
     seen = sighting(core, entry.mark)
     if entry.request.is_probe:
-        advice = "the marker was not answered: check the probe, or raise recover_timeout"
+        advice = (
+            "the marker was not answered: the device is switched off, or is busy for longer than "
+            "recover_timeout, or does not know the probe"
+        )
         return _sentences(advice, seen)
     what = "echo of" if entry.awaits_echo else "reply to"
     age = now - (entry.made_at if entry.written_at is None else entry.written_at)
