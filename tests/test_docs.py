@@ -156,4 +156,9 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
         target = page.parent / path if path else page
         assert target.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower()
+        assert not anchor or anchor in anchors_of(target)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]

@@ -46,7 +46,8 @@ async def modbus_server(where: str = "0") -> AsyncIterator[Any]:
     """pymodbus's server, on a TCP port (0 for any) or a serial port. Yields which it is on."""
     async with child(Path(__file__).with_name("modbus_server.py"), where) as output:
         with trio.fail_after(60):
-            ready = await output.receive_some()
+            if not (ready := await output.receive_some()):
+                raise RuntimeError("the Modbus simulator did not start: its error is above")
         yield int(ready) if where.isdigit() else where
 
 
