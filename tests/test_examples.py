@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -49,3 +51,20 @@ def test_qt_window():
         "-c", CLICK_STOP, cwd=EXAMPLES, env=os.environ | {"QT_QPA_PLATFORM": "offscreen"}
     )
     assert (result.stdout.split(), result.returncode) == (["updated", "stopped"], 0), result.stderr
+
+
+def test_a_simulator_does_not_outlive_a_program_that_is_killed():
+    program = """if True:
+        import os, simulators, trio
+
+        async def main():
+            async with simulators.modbus_server():
+                os.kill(os.getpid(), 9)
+
+        trio.run(main)
+    """
+    # The simulator shares stderr, so this would wait for it.
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=EXAMPLES, stderr=subprocess.PIPE, timeout=60
+    )
+    assert (result.returncode, result.stderr) == (-9, b"")

@@ -29,8 +29,12 @@ async def child(*arguments: str | Path) -> AsyncIterator[trio.abc.ReceiveStream]
     """Run Python for the length of the block. Yields its output."""
     # In a session of its own, so that Ctrl-C leaves the device there for our cleanup.
     process = await trio.lowlevel.open_process(
-        [sys.executable, *arguments], stdout=subprocess.PIPE, start_new_session=True
+        [sys.executable, Path(__file__).with_name("tethered.py"), *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
     )
+    assert process.stdin is not None
     assert process.stdout is not None
     try:
         yield process.stdout
@@ -38,6 +42,7 @@ async def child(*arguments: str | Path) -> AsyncIterator[trio.abc.ReceiveStream]
         process.kill()
         with trio.CancelScope(shield=True):
             await process.wait()
+            await process.stdin.aclose()
             await process.stdout.aclose()
 
 
