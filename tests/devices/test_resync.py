@@ -185,6 +185,35 @@ async def test_send_now_goes_between_writes_and_one_not_begun_is_withdrawn(nurse
     assert line.written == [b"now\na longer one\n"]
 
 
+@pytest.mark.parametrize("options", [{}, {"concurrency": 2, "resync": Tagged()}])
+async def test_no_write_begins_after_its_caller_was_cancelled(options):
+    """Even if the caller has not run since. So the cancellation lands in each tick in turn."""
+
+    async def send_all(data):
+        writes.append((data, scope.cancel_called))
+
+    async def send_until_cancelled():
+        with scope:
+            await device.send_now(b"x")
+
+    async def connect():
+        stream.send_stream.send_all = send_all
+        return stream
+
+    (stream, _peer), writes = memory_stream_pair(), []
+    async with opened(connect, **options) as device:
+        for ticks in [*range(12)] * 20:
+            async with trio.open_nursery() as nursery:
+                scope = trio.CancelScope()
+                nursery.start_soon(device.send_now, b"a")
+                nursery.start_soon(send_until_cancelled)
+                for _ in range(ticks):
+                    await trio.lowlevel.checkpoint()
+                scope.cancel()
+    assert {is_late for data, is_late in writes if b"x" in data} == {False}
+    assert b"".join(data for data, _ in writes).count(b"a") == 240
+
+
 @pytest.mark.parametrize("ending", [trio.ClosedResourceError, trio.TooSlowError])
 async def test_a_waiting_send_ends_cleanly_when_another_task_ends_its_exchange(ending, nursery):
     async def send():

@@ -186,9 +186,8 @@ class Connection:
 
     def _withdraw_cancelled(self) -> None:
         """A task that was cancelled may not have run yet, and its write must not go out."""
-        for entry in list(self._outbox.waiting):
-            if entry.reply.waiter is not None and not entry.reply.waiter.is_awaited:
-                self._core.release(entry, self._now())
+        for entry in self._outbox.in_the_way(_is_cancelled):
+            self._core.release(entry, self._now())
         self._driver.act()
 
     def _start_write(self, has_read_all: bool) -> bool:
@@ -258,3 +257,7 @@ class Connection:
             size = sum(len(entry.request.data) for entry in self._outbox.writing)
             self.drained_at = max(self.drained_at, now) + size * seconds_per_byte
         self._core.wrote(now, now if now > self.drained_at else self.drained_at)
+
+
+def _is_cancelled(entry: Entry) -> bool:
+    return entry.reply.waiter is not None and not entry.reply.waiter.is_awaited

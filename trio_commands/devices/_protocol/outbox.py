@@ -20,6 +20,8 @@ caller has gone still draws its reply, so the wire stays in use until that has e
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
+from itertools import takewhile
 from math import inf
 
 from trio_commands.devices._protocol.entries import Entry
@@ -58,6 +60,10 @@ class Outbox:
         self.waiting.remove(entry)
         if not self.waiting:
             self._held_since, self.deadline = None, inf
+
+    def in_the_way(self, is_unwanted: Callable[[Entry], bool]) -> list[Entry]:
+        """What must be removed if the next write is to hold nothing unwanted."""
+        return list((filter if self._joins_writes else takewhile)(is_unwanted, self.waiting))
 
     def start_write(self, now: float, talker: Reader | None, not_before: float) -> list[Entry]:
         """What to write now, if anything. `talker` is given if it holds an unexplained frame."""
