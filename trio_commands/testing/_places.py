@@ -21,13 +21,18 @@ class Place(tuple[tuple[str, int, str], ...]):
         return " > ".join(f"{file}:{line} in {name}" for file, line, name in self) or "its end"
 
 
+def frames_of(task: Task) -> list[tuple[FrameType, int]]:
+    """Empty for a task that has finished, where Trio 0.29 would raise."""
+    return [] if task.coro.cr_frame is None else list(task.iter_await_frames())
+
+
 def users_lines(task: Task) -> Place:
-    return _place_of(_the_users(task.iter_await_frames()))
+    return _place_of(_the_users(frames_of(task)))
 
 
 def whereabouts(task: Task) -> Place:
     """The user's lines that a task is waiting at; or else the innermost line."""
-    return users_lines(task) or _place_of(list(task.iter_await_frames())[-2:-1])
+    return users_lines(task) or _place_of(frames_of(task)[-2:-1])
 
 
 def calling_line() -> Place:
@@ -63,7 +68,7 @@ def module_of(frame: FrameType) -> str:
 
 
 def _only_awaits_children(task: Task) -> bool:
-    frames = [frame for frame, _ in task.iter_await_frames()]
+    frames = [frame for frame, _ in frames_of(task)]
     names = [frame.f_code.co_name for frame in frames if module_of(frame).startswith("trio.")]
     return "__aexit__" in names and any(each.child_tasks for each in task.child_nurseries[-1:])
 

@@ -13,7 +13,7 @@ import outcome
 import trio
 from trio.lowlevel import Task
 
-from trio_commands.testing._places import family, is_the_users, module_of, whereabouts
+from trio_commands.testing._places import family, frames_of, is_the_users, module_of, whereabouts
 
 _OURS = "trio_commands."
 
@@ -34,7 +34,7 @@ def describe_tasks(root: Task) -> str:
 
 def _is_the_librarys(task: Task) -> bool:
     """Whether the library started it, and it is in none of the user's code."""
-    frames = [frame for frame, _ in task.iter_await_frames()]
+    frames = [frame for frame, _ in frames_of(task)]
     return bool(frames) and _is_internal(frames[0]) and not any(map(is_the_users, frames))
 
 
