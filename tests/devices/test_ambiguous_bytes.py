@@ -117,6 +117,15 @@ async def test_a_receive_that_begins_in_mid_frame_gets_the_next_whole_frame(nurs
     assert reading.value == b"21.51"
 
 
+@pytest.mark.parametrize(("before", "after"), [(0.1, 0), (0, 0.1)])
+async def test_a_receive_does_not_skip_a_frame_that_is_glued_to_noise(nursery, before, after):
+    async with by_hand() as (device, say), device.exchange() as x:
+        await say(b"\0", before)
+        reading = attempt(nursery, x.receive)
+        await say(after, b"first\nsecond\n")
+    assert reading.type is FramingError
+
+
 # Sends of an exchange
 
 

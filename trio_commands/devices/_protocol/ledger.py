@@ -329,10 +329,17 @@ class Ledger:
         """Bytes up to `end` were dropped. A reply of many frames would look whole without them."""
         self._fail_incomplete(entry for entry in self.awaited if entry.mark < end)
 
-    def note_unwanted_frame(self, start: int, end: int) -> None:
-        """If we wrote during this frame, it may be noise with a reply's first frame glued on."""
-        written = (entry for entry in self.awaited if not entry.request.is_listener)
-        self._fail_incomplete(entry for entry in written if start < entry.mark < end)
+    def note_unwanted_frame(self, start: int, end: int, last_cut_point: int) -> None:
+        """If we wrote during this frame, it may be noise with a reply's first frame glued on.
+
+        A listener often begins in mid-frame, so it has reason to doubt only if a silence followed.
+        """
+        self._fail_incomplete(
+            entry
+            for entry in self.awaited
+            if start < entry.mark < end
+            and (entry.mark <= last_cut_point or not entry.request.is_listener)
+        )
 
     def _fail_incomplete(self, entries: Iterable[Entry]) -> None:
         for entry in entries:

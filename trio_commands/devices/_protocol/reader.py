@@ -100,7 +100,7 @@ class Reader:
     def find_unasked(self, start: int, frame: bytes, now: float) -> Unasked | None:
         """Banners go first: an event that a reboot has cut short still looks like that event."""
         offsets = [0]
-        if self._cut_points and self._cut_points[-1] > start:
+        if self.last_cut_point > start:
             offsets += [at - start for at in self._cut_points if start < at < start + len(frame)]
         for test, is_banner in self._tests:
             for offset in offsets:
@@ -124,6 +124,10 @@ class Reader:
     @property
     def is_stalled(self) -> bool:
         return self.cutter.start < self.cutter.end == self._silent_at
+
+    @property
+    def last_cut_point(self) -> int:
+        return self._cut_points[-1] if self._cut_points else 0
 
     def may_hold_reply(self, entry: Entry, begun_by: float) -> bool:
         """Whether the unfinished frame may hold a reply to this entry that began in time."""

@@ -120,7 +120,7 @@ class Sorter:
         elif has_written or not self._link.keep_greeting(start, frame):
             ledger.discard(start, frame, ledger.why_unwanted(start, frame, has_written=has_written))
             if self._reader.cutter.finds_ends:
-                ledger.note_unwanted_frame(start, start + len(frame))
+                ledger.note_unwanted_frame(start, start + len(frame), self._reader.last_cut_point)
 
     def _note_taken(self, entry: Entry, frame: bytes) -> None:
         link = self._link
