@@ -108,10 +108,11 @@ async def open_rig(to_bath: Connect, to_plc: Connect) -> AsyncIterator[Rig]:
             unsafe.pop(device, None)
 
     unsafe: dict[Device, str] = {}
-    options: dict[str, Any] = {"wait": False, "on_connect": catch_up}
     async with open_all(  # Side by side, so that a dead device does not delay the other's end.
-        open_bath(to_bath, name="bath", **options),
-        open_modbus(to_plc, mode="tcp", name="PLC", on_close=pump_off, **options),
+        open_bath(to_bath, name="bath", wait=False, on_connect=catch_up),
+        open_modbus(
+            to_plc, mode="tcp", name="PLC", wait=False, on_connect=catch_up, on_close=pump_off
+        ),
     ) as (bath, bus):
         rig = Rig(bath, bus.unit(PLC), unsafe)
         async with open_all(

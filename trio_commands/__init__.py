@@ -22,7 +22,8 @@ from trio_commands._processor.rules.options import BlockOptions, CommandOptions
 from trio_commands._processor.rules.state import State
 from trio_commands._processor.running.command import Command, current_command
 from trio_commands._processor.running.kinds import CallbackCommand, LambdaCommand
-from trio_commands._threads.thread import ProcessorThread, ThreadBlock
+from trio_commands._threads.entered import ThreadBlock
+from trio_commands._threads.thread import ProcessorThread
 from trio_commands._together import open_all
 
 __all__ = [

@@ -39,7 +39,7 @@ class Handle:
     __slots__ = ("_job", "is_urgent")
 
     def __init__(self, job: Job | None = None) -> None:
-        """With no `command`, the handle is for the command that this code runs in."""
+        """With no `job`, the handle is for the command that this code runs in."""
         self._job: Job = job or running_job.get()  # type: ignore[assignment]
         self.is_urgent = self._job.options.urgent
 

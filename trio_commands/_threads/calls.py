@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -109,19 +110,15 @@ class Call:
         """The same for an asyncio task. As in Trio, a cancellation never takes a value away."""
         import asyncio
 
-        def tell_loop() -> None:
+        def call_on_loop(fn: Callable[[], object]) -> None:
             with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(finished.set)
-
-        def ask_for_handlers() -> None:
-            with suppress(RuntimeError):
-                loop.call_soon_threadsafe(guard.update_handlers)
+                loop.call_soon_threadsafe(fn)
 
         loop, finished = asyncio.get_running_loop(), asyncio.Event()
         task: Any = asyncio.current_task()
         earlier_cancellations = task.cancelling() - (task in _cancellation_is_due)
-        self._on_finish = tell_loop
-        guard.waiting_loops.add(ask_for_handlers)
+        self._on_finish = partial(call_on_loop, finished.set)
+        guard.waiting_loops.add(ask_for_handlers := partial(call_on_loop, guard.update_handlers))
         try:
             self._send(self)
             if self.result is None:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import outcome
 import trio
 
 from trio_commands._common.errors import is_cancellation, leaves
 from trio_commands._common.events import opened_devices
+from trio_commands._common.signals import guard
 from trio_commands._common.trio_thread import TrioThread
 from trio_commands._processor.rules.job import logger
-from trio_commands._threads.calls import Call
+from trio_commands._threads.calls import Call, Latch, deliver_due_cancellation
 
+T = TypeVar("T")
 LEFT_BY_AN_ERROR = "an error has ended the block of the ProcessorThread"
 LEFT_AT_EXIT = "the program is exiting"
 
@@ -133,3 +135,37 @@ class Block(Call):
         if self.owners_error is not None:
             self.entered.fail(self.owners_error)
         self.leave()
+
+
+class ThreadBlock(Generic[T]):
+    """A context manager for both `with` and `async with`. Get one from `ProcessorThread.open`."""
+
+    def __init__(self, entry: Call, block: Block, thread_has_ended: Latch) -> None:
+        self._entry: Call | None = entry
+        self._block = block
+        self._thread_has_ended = thread_has_ended
+
+    def __enter__(self) -> T:
+        with guard.expecting_a_device():
+            return self._take_entry().wait(self._thread_has_ended)  # type: ignore[no-any-return]
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._block.owners_error = error
+        self._block.wait(self._thread_has_ended)
+        guard.update_handlers()
+
+    async def __aenter__(self) -> T:
+        await deliver_due_cancellation()
+        with guard.expecting_a_device():
+            return await self._take_entry().wait_in_asyncio()  # type: ignore[no-any-return]
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._block.owners_error = error
+        await self._block.wait_in_asyncio()
+        guard.update_handlers()
+
+    def _take_entry(self) -> Call:
+        entry, self._entry = self._entry, None
+        if entry is None:
+            raise RuntimeError("this block is used once: call thread.open(...) again")
+        return entry

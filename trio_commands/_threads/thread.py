@@ -11,7 +11,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import Context, copy_context
 from functools import partial
 from math import inf
-from typing import Any, Generic, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 import trio
 
@@ -32,7 +32,7 @@ from trio_commands._processor.rules.state import ABORTED
 from trio_commands._processor.running.command import Command
 from trio_commands._processor.running.futures import employer_in
 from trio_commands._threads.calls import SHUT_DOWN, Call, Latch, deliver_due_cancellation
-from trio_commands._threads.entered import Block
+from trio_commands._threads.entered import Block, ThreadBlock
 from trio_commands._threads.host import Caller, Host
 
 T = TypeVar("T")
@@ -387,40 +387,6 @@ class ProcessorThread(Executor):
     def _refuse_new_work(self) -> None:
         with self._lock:
             self._is_shut_down = True
-
-
-class ThreadBlock(Generic[T]):
-    """A context manager for both `with` and `async with`. Get one from `ProcessorThread.open`."""
-
-    def __init__(self, entry: Call, block: Block, thread_has_ended: Latch) -> None:
-        self._entry: Call | None = entry
-        self._block = block
-        self._thread_has_ended = thread_has_ended
-
-    def __enter__(self) -> T:
-        with guard.expecting_a_device():
-            return self._take_entry().wait(self._thread_has_ended)  # type: ignore[no-any-return]
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._block.owners_error = error
-        self._block.wait(self._thread_has_ended)
-        guard.update_handlers()
-
-    async def __aenter__(self) -> T:
-        await deliver_due_cancellation()
-        with guard.expecting_a_device():
-            return await self._take_entry().wait_in_asyncio()  # type: ignore[no-any-return]
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._block.owners_error = error
-        await self._block.wait_in_asyncio()
-        guard.update_handlers()
-
-    def _take_entry(self) -> Call:
-        entry, self._entry = self._entry, None
-        if entry is None:
-            raise RuntimeError("this block is used once: call thread.open(...) again")
-        return entry
 
 
 async def _run_blocking(fn: Callable[..., Any], args: tuple[object, ...]) -> object:

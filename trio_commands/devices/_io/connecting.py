@@ -32,7 +32,6 @@ class Connector:
 
     def __init__(self, driver: Driver, dialler: Dialler) -> None:
         self.connection: Connection | None = None  # The latest, which may have ended.
-        self.is_closing = False
         self.resets = 0  # TCP connections that broke while their last write was unconfirmed.
         self._driver = driver
         self._core = driver.core
@@ -68,8 +67,11 @@ class Connector:
         with self._dialler.in_demand(at_once=is_urgent and self._core.link.phase is not LISTENING):
             yield
 
+    @property
+    def is_closing(self) -> bool:
+        return self._closing.is_set()
+
     def close(self) -> None:
-        self.is_closing = True
         self._closing.set()
 
     @enable_ki_protection

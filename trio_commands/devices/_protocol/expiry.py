@@ -56,10 +56,12 @@ class Expiry:
         return now >= self._stuck_at(entry) and self.due(entry) == inf
 
     def _stuck_at(self, entry: Entry) -> float:
-        return inf if entry.debt is None else entry.debt.since + self._settings.recover_timeout
+        if entry.debt is None or self._settings.tag_of is None:
+            return inf
+        return entry.debt.since + self._settings.recover_timeout
 
     def set_timer(self, entry: Entry) -> None:
-        if (due := self.due(entry)) == inf and self._settings.tag_of is not None:
+        if (due := self.due(entry)) == inf:
             due = self._stuck_at(entry)
         if due != inf:
             self.timers.set(entry, due)
@@ -68,7 +70,7 @@ class Expiry:
         """The debts that are lost, or stuck."""
         for entry in self.timers.pop_due(now):
             if (due := self.due(entry)) == inf:
-                due = self._stuck_at(entry) if self._settings.tag_of is not None else inf
+                due = self._stuck_at(entry)
             elif reader.may_hold_reply(entry, due):
                 due = max(due, reader.heard_at + self.lost_after)
             if now >= due:
