@@ -572,6 +572,9 @@ class Bench:
         is_timed = self.setup.framing == "silence"
         if is_timed:
             self.slip_to(self.heard_at + SILENCE)
+            if self.core.deadline <= self.now:  # The last frame's silence ends at this instant.
+                self.core.ring()
+                self.settle()
         if not (self.is_connected and self.peer.wire):
             return
         output = self.peer.wire[0]
