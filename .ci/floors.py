@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 
 project = tomllib.loads(Path("pyproject.toml").read_text(encoding="utf-8"))["project"]
-names = ("testing", "serial", "modbus", "otel")
+names = ("testing", "serial", "modbus", "visa", "will", "otel")
 extras = [project["optional-dependencies"][name] for name in names]
 for requirements in (project["dependencies"], *extras):
     for requirement in requirements:
