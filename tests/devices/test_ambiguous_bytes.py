@@ -23,7 +23,6 @@ from trio_commands.devices import (
 )
 from trio_commands.testing import Delay, Disconnect, Drop, FakeDevice
 
-pytestmark = pytest.mark.usefixtures("caplog")
 PLUS = {"is_event": lambda frame: frame.startswith(b"+")}
 
 
@@ -118,7 +117,9 @@ async def test_a_receive_that_begins_in_mid_frame_gets_the_next_whole_frame(nurs
 
 
 @pytest.mark.parametrize(("before", "after"), [(0.1, 0), (0, 0.1)])
-async def test_a_receive_does_not_skip_a_frame_that_is_glued_to_noise(nursery, before, after):
+async def test_a_receive_does_not_skip_a_frame_that_is_glued_to_noise(
+    nursery, before, after, caplog
+):
     async with by_hand() as (device, say), device.exchange() as x:
         await say(b"\0", before)
         reading = attempt(nursery, x.receive)
@@ -129,7 +130,7 @@ async def test_a_receive_does_not_skip_a_frame_that_is_glued_to_noise(nursery, b
 # Sends of an exchange
 
 
-async def test_a_send_that_has_had_no_frame_stays_owed(wire):
+async def test_a_send_that_has_had_no_frame_stays_owed(wire, caplog):
     async with fake_device(wire) as device:
         wire.inject(Delay(0))
         wire.inject(Delay(0.5))
@@ -166,7 +167,7 @@ async def test_a_receive_that_gave_up_does_not_take_the_reply_to_the_next_send(w
 # Work that grows
 
 
-async def test_other_tasks_run_while_noise_is_checked(nursery):
+async def test_other_tasks_run_while_noise_is_checked(nursery, caplog):
     async def count_between_turns():
         while True:
             checked.append(0)
@@ -248,7 +249,7 @@ async def test_assume_in_sync_ends_a_rest(wire):
         assert await device.request(b"a") == b"re a"
 
 
-async def test_errors_name_their_device(wire):
+async def test_errors_name_their_device(wire, caplog):
     async def fails_with(kind, **options):
         with pytest.raises(kind, match=r"^oven: ") as caught:
             await device.request(b"a", **options)
@@ -275,7 +276,7 @@ async def test_a_reply_that_is_still_arriving_blames_the_watchdog(nursery):
     )
 
 
-async def test_a_timeout_shows_the_greeting_if_nothing_else_came(nursery):
+async def test_a_timeout_shows_the_greeting_if_nothing_else_came(nursery, caplog):
     async with by_hand(wait=False) as (device, say):
         await say(b"login: admin only\n")
         with pytest.raises(CommandTimeoutError, match="Before that, b'login: admin only' came"):

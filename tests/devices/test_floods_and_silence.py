@@ -8,8 +8,6 @@ import trio
 from tests.devices.wires import PATIENT, ask, assert_in_step, only_on, until
 from trio_commands.devices import AwaitReply, Delimited, DeviceState, FramingError
 
-pytestmark = pytest.mark.usefixtures("caplog")
-
 
 async def test_a_timeout_shows_a_reply_with_the_wrong_delimiter(peer):
     peer.framing = Delimited(b"\n", send=b"\r")

@@ -33,7 +33,6 @@ from trio_commands.devices import (
 )
 from trio_commands.testing import FakeDevice
 
-pytestmark = pytest.mark.usefixtures("caplog")
 MBAP = Sized(lambda buffer: 6 + int.from_bytes(buffer[4:6]) if len(buffer) >= 6 else None)
 
 
@@ -163,7 +162,7 @@ async def test_a_bad_certificate_is_raised_by_open_device(nursery):
     assert isinstance(caught.value.__cause__, ssl.SSLCertVerificationError)
 
 
-async def test_while_a_request_waits_connecting_is_tried_every_half_second(peer, nursery):
+async def test_while_a_request_waits_connecting_is_tried_every_half_second(peer, nursery, caplog):
     async def come_back():
         await (trio.sleep(3.2) if peer.is_virtual else until(lambda: len(peer.attempts) > 5))
         peer.is_offline = False
@@ -229,7 +228,7 @@ async def test_an_endless_reply_or_a_boot_loop_does_not_keep_a_request_waiting(
 
 
 @pytest.mark.parametrize("ticks", range(8))
-async def test_a_bad_frame_cuts_no_write_that_never_had_to_wait(wire, nursery, ticks):
+async def test_a_bad_frame_cuts_no_write_that_never_had_to_wait(wire, nursery, ticks, caplog):
     async with fake_device(wire, Delimited(b"\n", max_frame=9)) as device:
         attempt(nursery, device.send, b"!a")
         for _ in range(ticks):
@@ -240,7 +239,7 @@ async def test_a_bad_frame_cuts_no_write_that_never_had_to_wait(wire, nursery, t
     assert wire.received[-1] == b"!OFF"
 
 
-async def test_a_message_is_never_cut(nursery):
+async def test_a_message_is_never_cut(nursery, caplog):
     async def connect():
         channel = await wire.connect()
         send = channel.send

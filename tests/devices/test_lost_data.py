@@ -8,8 +8,6 @@ import trio
 from tests.devices.wires import PATIENT, assert_in_step, is_event, only_on, until
 from trio_commands.devices import Delimited, Reconnect
 
-pytestmark = pytest.mark.usefixtures("caplog")
-
 
 async def collect(device, events):
     async for event in device.events:
@@ -36,7 +34,7 @@ async def test_a_reader_that_is_waiting_is_never_overrun(peer, nursery):
 
 
 @only_on("memory")
-async def test_events_that_nobody_reads_are_kept_up_to_64_mib(peer):
+async def test_events_that_nobody_reads_are_kept_up_to_64_mib(peer, caplog):
     async with peer.open(Delimited(b"\n", max_frame=2**21), is_event=is_event) as device:
         for number in range(70):
             await peer.write((b"EVT %d" % number).ljust(2**20) + b"\n")
@@ -78,7 +76,7 @@ async def test_the_peer_sees_a_clean_end(peer, method):
     assert peer.endings == [None]
 
 
-async def test_a_send_just_after_a_hang_up_raises_or_takes_the_next_connection(peer):
+async def test_a_send_just_after_a_hang_up_raises_or_takes_the_next_connection(peer, caplog):
     sent = []
     async with peer.open() as device:
         await assert_in_step(device, 1)

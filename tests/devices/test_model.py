@@ -20,7 +20,6 @@ from trio_commands.testing import (
     rule,
 )
 
-pytestmark = pytest.mark.usefixtures("caplog")
 LINES = Delimited(b"\n")
 SLOWEST = 4
 
@@ -153,4 +152,4 @@ class DeviceMachine(TrioStateMachine):
             assert await self.device.request(request, accept=is_answer)
 
 
-TestDevice = DeviceMachine.TestCase
+TestDevice = pytest.mark.usefixtures("caplog")(DeviceMachine.TestCase)

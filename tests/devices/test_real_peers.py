@@ -29,7 +29,7 @@ from trio_commands.devices import (
     open_device,
 )
 
-pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("caplog")]
+pytestmark = pytest.mark.real_time
 PATIENT = {"watchdog": 60, "recover_timeout": 60}
 # By request number. Where `lost_after` is short, no reply may be late: that is its promise.
 LATE = {2: "late", 6: "late", 7: "late", 13: "split", 15: "event"}
@@ -121,7 +121,7 @@ class Modbus:
         return int.from_bytes(reply[9:])
 
 
-async def test_modbus_tcp_with_tagged():
+async def test_modbus_tcp_with_tagged(caplog):
     async def ask(register):
         return await plc.read(register) == register
 
@@ -139,7 +139,7 @@ async def test_modbus_tcp_with_tagged():
 
 
 @pytest.mark.parametrize("resync", [Tagged(), Reconnect(), AwaitReply(lost_after=1)])
-async def test_the_peer_is_killed_and_restarted_under_fifteen_requests(resync):
+async def test_the_peer_is_killed_and_restarted_under_fifteen_requests(resync, caplog):
     async def read(register):
         try:
             results[register] = await plc.read(register)
@@ -173,7 +173,7 @@ async def test_the_peer_is_killed_and_restarted_under_fifteen_requests(resync):
     assert len(proxy.requests) == len(set(proxy.requests)) == 16
 
 
-async def test_by_default_a_reply_owed_by_a_killed_peer_holds_the_line_until_the_users_word():
+async def test_by_default_a_reply_owed_by_a_killed_peer_holds_the_line_until_the_users_word(caplog):
     async def upstream():
         return await trio.open_tcp_stream(HOST, ports[-1])
 
@@ -247,7 +247,7 @@ def rtu_marker():
     ("resync", "faults"),
     [(AwaitReply(), LATE), (AwaitReply(lost_after=0.1), LOST), (rtu_marker(), LATE | LOST)],
 )
-async def test_modbus_rtu_on_a_pty(serial_line, resync, faults):
+async def test_modbus_rtu_on_a_pty(serial_line, resync, faults, caplog):
     async def ask(register):
         return await device.request(rtu_read(register)) == rtu_reply(register)
 
@@ -259,7 +259,7 @@ async def test_modbus_rtu_on_a_pty(serial_line, resync, faults):
     assert max(Counter(serial_line.requests).values()) == 1
 
 
-async def test_a_serial_port_that_dies_is_a_broken_resource(serial_line, nursery):
+async def test_a_serial_port_that_dies_is_a_broken_resource(serial_line, nursery, caplog):
     async def unplug():
         await is_held.wait()
         await serial_line.unplug()
@@ -271,7 +271,7 @@ async def test_a_serial_port_that_dies_is_a_broken_resource(serial_line, nursery
             await device.request(rtu_read(7))
 
 
-async def test_the_plain_lock_and_timeout_driver_gives_wrong_answers(serial_line):
+async def test_the_plain_lock_and_timeout_driver_gives_wrong_answers(serial_line, caplog):
     async def read(register):
         async with lock:
             with trio.CancelScope() as timeout:
@@ -289,7 +289,7 @@ async def test_the_plain_lock_and_timeout_driver_gives_wrong_answers(serial_line
 @pytest.mark.parametrize(
     ("resync", "faults"), [(AwaitReply(), LATE), (AwaitReply(lost_after=0.1), LOST)]
 )
-async def test_the_julabo_bath(resync, faults):
+async def test_the_julabo_bath(resync, faults, caplog):
     known = [(b"IN_SP_01", b"100.0"), (b"IN_SP_02", b"0.0"), (b"IN_PV_01", b"26.0")]
 
     async def ask(n):

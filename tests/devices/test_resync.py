@@ -19,7 +19,6 @@ from trio_commands.devices import (
 )
 from trio_commands.testing import Delay, Disconnect, Drop, Split
 
-pytestmark = pytest.mark.usefixtures("caplog")  # Lost connections and stray frames are logged.
 LINES = Delimited(b"\n")
 
 
@@ -90,7 +89,7 @@ async def test_the_rest_of_a_long_reply_is_awaited_by_its_own_tests(wire):
         assert await device.request(b"d") == b"re d"
 
 
-async def test_an_exchange_cut_short_without_is_last_cannot_be_waited_out(wire):
+async def test_an_exchange_cut_short_without_is_last_cannot_be_waited_out(wire, caplog):
     async with opened(wire.connect) as device:
         with suppress(OSError):
             async with device.exchange() as x:
@@ -173,7 +172,7 @@ async def test_neither_cancellation_nor_the_close_cuts_a_write():
     assert (line.written, trio.current_time()) == ([b"SET 25\n"], 0.875)
 
 
-async def test_send_now_goes_between_writes_and_one_not_begun_is_withdrawn(nursery):
+async def test_send_now_goes_between_writes_and_one_not_begun_is_withdrawn(nursery, caplog):
     line = Scripted()
     line.byte_takes = 0.125
     async with opened(line.connect) as device, device.exchange(watchdog=9) as x:
@@ -268,7 +267,7 @@ async def test_the_end_of_an_exchange_withdraws_all_its_waiting_sends(nursery):
     assert (line.written, trio.current_time()) == ([b"now\nc\n"], 0.75)
 
 
-async def test_a_request_cannot_get_in_behind_an_exchanges_waiting_send(nursery):
+async def test_a_request_cannot_get_in_behind_an_exchanges_waiting_send(nursery, caplog):
     line = Scripted()
     line.byte_takes = 0.125
     async with opened(line.connect) as device, device.exchange() as x:
@@ -281,7 +280,7 @@ async def test_a_request_cannot_get_in_behind_an_exchanges_waiting_send(nursery)
     assert line.written == [b"a\na\n"]
 
 
-async def test_an_exchange_that_listened_stays_on_its_connection(nursery):
+async def test_an_exchange_that_listened_stays_on_its_connection(nursery, caplog):
     line = Scripted()
     async with opened(line.connect) as device, device.exchange() as x:
         nursery.start_soon(line.say, b"challenge\n", 0.1)
@@ -313,7 +312,7 @@ async def test_after_a_cut_write_nothing_goes_out_until_the_user_says_so(method)
     assert line.written == [b"SET_SP", b"ok\n"]
 
 
-async def test_reconnect_gets_past_a_cut_write():
+async def test_reconnect_gets_past_a_cut_write(caplog):
     line = Scripted()
     line.byte_takes = 0.15
     async with opened(line.connect, resync=Reconnect()) as device:
@@ -322,7 +321,7 @@ async def test_reconnect_gets_past_a_cut_write():
     assert line.written == [b"SET_SP", b"ok\n"]
 
 
-async def test_an_owed_reply_stays_owed_on_the_next_connection(nursery):
+async def test_an_owed_reply_stays_owed_on_the_next_connection(nursery, caplog):
     async def gateway():
         await trio.sleep(0.5)
         await line.peer.aclose()
@@ -338,7 +337,7 @@ async def test_an_owed_reply_stays_owed_on_the_next_connection(nursery):
     assert line.written == [b"a\n", b"b\n"]
 
 
-async def test_reconnecting_backs_off_and_a_request_waits_within_recover_timeout(wire, log):
+async def test_reconnecting_backs_off_and_a_request_waits_within_recover_timeout(wire, log, caplog):
     async def connect():
         log("connect")
         if 0 < trio.current_time() < 7:
@@ -359,7 +358,7 @@ async def test_reconnecting_backs_off_and_a_request_waits_within_recover_timeout
     assert wire.received == [b"a", b"c"]
 
 
-async def test_the_order_is_connect_resync_on_connect_even_when_idle(wire):
+async def test_the_order_is_connect_resync_on_connect_even_when_idle(wire, caplog):
     async def on_connect(device):
         assert await device.request(b"hello") == b"re hello"
 
@@ -488,7 +487,7 @@ async def test_an_on_connect_that_retries_under_reconnect_runs_again_in_the_new_
         assert wire.received == [b"first", b"second"] * 2
 
 
-async def test_a_slow_on_connect_is_named(wire):
+async def test_a_slow_on_connect_is_named(wire, caplog):
     with pytest.raises(RecoveryError, match="on_connect has not ended"):
         async with opened(wire.connect, on_connect=lambda d: d.request(b"!", watchdog=9)):
             pass

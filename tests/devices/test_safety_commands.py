@@ -11,8 +11,6 @@ from trio_commands import CommandError, Halted
 from trio_commands.chains import pipeline_builder
 from trio_commands.devices import AwaitReply, DeviceState
 
-pytestmark = pytest.mark.usefixtures("caplog")
-
 
 class Scene:
     """Something goes wrong in `async with scene.open()`. Then the block is cancelled."""
@@ -75,7 +73,7 @@ async def test_after_a_long_operation_was_cancelled(scene, peer):
         await peer.abandon(device.request, b"!late", watchdog=20)
 
 
-async def test_after_an_exchange_with_no_is_last_was_cancelled(scene, peer):
+async def test_after_an_exchange_with_no_is_last_was_cancelled(scene, peer, caplog):
     async def converse(payload, **options):
         async with device.exchange(**options) as x:
             await x.send(payload)
@@ -90,13 +88,13 @@ async def test_while_lost_after_is_running(scene, peer):
         await peer.abandon(device.request, b"!late")
 
 
-async def test_after_the_peer_hung_up_while_a_reply_was_owed(scene, peer):
+async def test_after_the_peer_hung_up_while_a_reply_was_owed(scene, peer, caplog):
     async with scene.open(mend=scene.answer_late, within=0.05) as device:
         await peer.abandon(device.request, b"!late")
         peer.hang_up()
 
 
-async def test_while_the_peer_is_offline(scene, peer, nursery):
+async def test_while_the_peer_is_offline(scene, peer, nursery, caplog):
     async def come_back():
         await trio.sleep(3.2 * peer.second)
         peer.is_offline = False
@@ -108,7 +106,7 @@ async def test_while_the_peer_is_offline(scene, peer, nursery):
         nursery.start_soon(come_back)
 
 
-async def test_while_on_connect_fails(scene, peer):
+async def test_while_on_connect_fails(scene, peer, caplog):
     async def on_connect(device):
         calls.append(len(peer.streams))
         if is_broken:

@@ -24,11 +24,10 @@ from trio_commands.devices._io import logbook
 from trio_commands.testing import Corrupt, Delay, Disconnect, Drop, FakeDevice, Noise
 from trio_commands.tracing import EventKind, Timeline
 
-pytestmark = pytest.mark.usefixtures("caplog")
 WIRE = "trio_commands.devices.wire"
 
 
-async def test_a_timeout_says_that_nothing_came(wire):
+async def test_a_timeout_says_that_nothing_came(wire, caplog):
     async with fake_device(wire) as device:
         assert str(await lose(device, wire)).endswith("nothing was received")
 
@@ -41,7 +40,7 @@ async def test_a_timeout_says_that_nothing_came(wire):
         ({"is_event": bool}, {}, "all that came was an event"),
     ],
 )
-async def test_a_timeout_says_what_turned_a_frame_away(wire, options, per_request, text):
+async def test_a_timeout_says_what_turned_a_frame_away(wire, options, per_request, text, caplog):
     async with fake_device(wire, **options) as device:
         assert text in str(await lose(device, wire, Delay(0), **per_request))
 
@@ -60,7 +59,7 @@ async def test_an_echo_that_never_comes_fails_a_request_or_a_send(wire):
                 await call(b"!a")
 
 
-async def test_an_echo_that_was_not_declared_is_named_and_masked():
+async def test_an_echo_that_was_not_declared_is_named_and_masked(caplog):
     wire = FakeDevice(lambda request: b"ERR " + request + b"?", LINES)
     async with fake_device(wire) as device:
         error = await lose(device, wire, Delay(0), b"PIN 1234", accept=b"ok".__eq__)
@@ -68,21 +67,21 @@ async def test_an_echo_that_was_not_declared_is_named_and_masked():
     assert f"b'ERR ********?' {hint}" in str(error)
 
 
-async def test_a_timeout_shows_a_frame_that_failed_its_check():
+async def test_a_timeout_shows_a_frame_that_failed_its_check(caplog):
     framing = Sized(lambda _: 2, check=b"ok".__eq__)
     wire = FakeDevice(bytes, framing)
     async with fake_device(wire, framing) as device:
         assert "check turned it away" in str(await lose(device, wire, Corrupt(1), b"ok"))
 
 
-async def test_a_refusal_says_how_long_a_reply_has_been_owed_and_what_to_do(wire):
+async def test_a_refusal_says_how_long_a_reply_has_been_owed_and_what_to_do(wire, caplog):
     async with fake_device(wire) as device:
         await lose(device, wire)
         with pytest.raises(RecoveryError, match=r"still owed, after 6 s.*lost_after.*urgent.*on_c"):
             await device.request(b"b")
 
 
-async def test_a_device_that_is_offline_is_called_that(wire):
+async def test_a_device_that_is_offline_is_called_that(wire, caplog):
     async with fake_device(wire) as device:
         await lose(device, wire)
         wire.power_off()

@@ -12,7 +12,6 @@ from trio_commands import RecoveryError
 from trio_commands.devices import AwaitReply, DeviceState, Reconnect, Tagged, open_device
 from trio_commands.testing import Delay, Disconnect, Drop, FakeDevice
 
-pytestmark = pytest.mark.usefixtures("caplog")
 READY = DeviceState.READY
 
 
@@ -48,7 +47,7 @@ class Network:
 
 
 @pytest.mark.parametrize("urgent", [False, True])
-async def test_a_request_does_not_wait_for_an_attempt_that_hangs(wire, urgent):
+async def test_a_request_does_not_wait_for_an_attempt_that_hangs(wire, urgent, caplog):
     network = Network(wire)
     async with open_device(network.connect, LINES, watchdog=1) as device:
         await network.go_dark(device, 3.2)
@@ -56,7 +55,7 @@ async def test_a_request_does_not_wait_for_an_attempt_that_hangs(wire, urgent):
             assert await device.request(b"a", urgent=urgent) == b"re a"
 
 
-async def test_nor_does_on_close(wire):
+async def test_nor_does_on_close(wire, caplog):
     network = Network(wire)
     async with open_device(
         network.connect, LINES, watchdog=1, on_close=lambda device: device.send(b"!OFF")
@@ -65,7 +64,9 @@ async def test_nor_does_on_close(wire):
     assert wire.received == [b"!OFF"]
 
 
-async def test_a_link_that_has_become_slow_gets_longer_after_each_attempt_that_is_cut_off(wire):
+async def test_a_link_that_has_become_slow_gets_longer_after_each_attempt_that_is_cut_off(
+    wire, caplog
+):
     network = Network(wire)
     async with open_device(network.connect, LINES, watchdog=1, gap=0, recover_timeout=20) as device:
         network.delay = 4.2
@@ -102,7 +103,7 @@ async def test_a_link_that_was_always_slow_is_left_to_connect(wire, waits):
     assert network.attempts == [0, 4.1]
 
 
-async def test_attempts_keep_coming_however_long_the_outage(wire, nursery):
+async def test_attempts_keep_coming_however_long_the_outage(wire, nursery, caplog):
     network = Network(wire)
     async with open_device(network.connect, LINES, watchdog=1, recover_timeout=999) as device:
         waiting = attempt(nursery, device.request, b"a")
@@ -113,7 +114,9 @@ async def test_attempts_keep_coming_however_long_the_outage(wire, nursery):
 
 
 @pytest.mark.parametrize(("before", "now", "wait"), [(7, 0, 0), (0, 0.6, 0.6)])
-async def test_a_fresh_attempt_gets_through_though_the_speed_has_changed(wire, before, now, wait):
+async def test_a_fresh_attempt_gets_through_though_the_speed_has_changed(
+    wire, before, now, wait, caplog
+):
     network = Network(wire)
     network.delay = before
     async with open_device(network.connect, LINES, watchdog=1, gap=0) as device:
@@ -155,7 +158,7 @@ async def test_waiting_requests_outlast_an_on_connect_that_is_cut_off(wire, trou
     assert (waiting.value, wire.received[-2:]) == (b"re a", [b"login", b"a"])
 
 
-async def test_a_connection_that_is_lost_in_the_first_on_connect_is_raised_at_once(wire):
+async def test_a_connection_that_is_lost_in_the_first_on_connect_is_raised_at_once(wire, caplog):
     wire.inject(Disconnect())
     with takes(0.05), pytest.raises(trio.BrokenResourceError):
         async with fake_device(wire, on_connect=log_in):
@@ -209,7 +212,9 @@ async def test_an_urgent_request_leaves_the_greeting_to_on_connect(wire):
 
 
 @pytest.mark.parametrize("resync", [AwaitReply, marker])
-async def test_an_on_connect_that_has_missed_its_greeting_gets_a_new_connection(wire, resync):
+async def test_an_on_connect_that_has_missed_its_greeting_gets_a_new_connection(
+    wire, resync, caplog
+):
     async with greeted(wire, greetings := [], resync=resync()) as device:
         await hang_up_on(device, wire)  # The next greeting is taken for the reply that is owed.
         await trio.sleep(10)
@@ -232,7 +237,7 @@ class Guarded(FakeDevice):
         return await super().connect()
 
 
-async def test_on_connect_goes_first_once_two_probes_were_refused():
+async def test_on_connect_goes_first_once_two_probes_were_refused(caplog):
     wire = Guarded()
     async with fake_device(wire, resync=marker(), on_connect=log_in) as device:
         await hang_up_on(device, wire)
@@ -243,7 +248,7 @@ async def test_on_connect_goes_first_once_two_probes_were_refused():
 
 
 @pytest.mark.parametrize("progress_every", [0.4, 2, 3, 99])
-async def test_a_device_that_is_still_at_work_has_refused_no_probe(wire, progress_every):
+async def test_a_device_that_is_still_at_work_has_refused_no_probe(wire, progress_every, caplog):
     async with fake_device(wire, resync=marker(), on_connect=log_in) as device:
         await hang_up_on(device, wire)
         for _ in range(50):
@@ -255,7 +260,7 @@ async def test_a_device_that_is_still_at_work_has_refused_no_probe(wire, progres
     assert wire.received.count(b"login") == 1
 
 
-async def test_after_a_banner_one_probe_in_vain_is_enough(nursery):
+async def test_after_a_banner_one_probe_in_vain_is_enough(nursery, caplog):
     wire, options = Guarded(), {"on_connect": log_in, "is_reset": b"boot".__eq__}
     async with fake_device(wire, resync=marker(), **options) as device:
         wire.inject(Drop())

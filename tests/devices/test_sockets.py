@@ -8,7 +8,7 @@ import trio
 from trio_commands import CommandTimeoutError, RecoveryError
 from trio_commands.devices import Delimited, FramingError, Sized, open_device
 
-pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("caplog")]
+pytestmark = pytest.mark.real_time
 BIG = b"x" * 8_000_000  # More than the kernel takes in one call.
 
 
@@ -23,7 +23,7 @@ async def pair():
         yield connect, theirs
 
 
-async def test_a_write_in_parts_is_whole_though_its_caller_is_cancelled(pair, nursery):
+async def test_a_write_in_parts_is_whole_though_its_caller_is_cancelled(pair, nursery, caplog):
     async def drain():
         async for data in peer:
             scope.cancel()
@@ -40,7 +40,7 @@ async def test_a_write_in_parts_is_whole_though_its_caller_is_cancelled(pair, nu
     assert scope.cancelled_caught and received == BIG + b"\nnext\n"
 
 
-async def test_a_framing_that_gives_no_bytes_breaks_the_connection_with_its_cause(pair):
+async def test_a_framing_that_gives_no_bytes_breaks_the_connection_with_its_cause(pair, caplog):
     class Text(Delimited):
         def encode(self, payload):
             return "text"
@@ -50,7 +50,7 @@ async def test_a_framing_that_gives_no_bytes_breaks_the_connection_with_its_caus
             await device.request(b"a")
 
 
-async def test_a_write_that_the_peer_does_not_take_is_cut(pair):
+async def test_a_write_that_the_peer_does_not_take_is_cut(pair, caplog):
     async with open_device(pair[0], Delimited(b"\n"), watchdog=0.05) as device:
         with pytest.raises(CommandTimeoutError):
             await device.request(BIG)
@@ -62,7 +62,9 @@ async def test_a_write_that_the_peer_does_not_take_is_cut(pair):
     ("framing", "error"),
     [(Delimited(b"\n"), CommandTimeoutError), (Sized(lambda _: -1), FramingError)],
 )
-async def test_bytes_that_have_arrived_but_are_not_read_yet_are_no_reply(pair, framing, error):
+async def test_bytes_that_have_arrived_but_are_not_read_yet_are_no_reply(
+    pair, framing, error, caplog
+):
     connect, peer = pair
     async with open_device(connect, framing, watchdog=0.05) as device:
         os.write(peer.socket.fileno(), b"stale\n")
@@ -70,7 +72,7 @@ async def test_bytes_that_have_arrived_but_are_not_read_yet_are_no_reply(pair, f
             await device.request(b"a")
 
 
-async def test_a_write_to_a_peer_that_has_gone_is_a_broken_resource(pair):
+async def test_a_write_to_a_peer_that_has_gone_is_a_broken_resource(pair, caplog):
     connect, peer = pair
     async with open_device(connect, Delimited(b"\n"), watchdog=60) as device:
         peer.socket.close()

@@ -9,7 +9,6 @@ from trio_commands import CommandTimeoutError, RecoveryError, reserve
 from trio_commands.devices import AwaitReply, ConnectionLost, DeviceState, Marker, OutOfStep
 from trio_commands.testing import Delay, Drop
 
-pytestmark = pytest.mark.usefixtures("caplog")
 CONNECTING, READY, OUT_OF_STEP, CLOSED = DeviceState
 is_banner = b"boot".__eq__
 
@@ -57,7 +56,7 @@ async def test_wait_for_raises_at_the_close_unless_that_is_awaited(wire, nursery
         await device.wait_for()
 
 
-async def test_after_the_close_even_a_tag_that_is_stuck_says_so(wire):
+async def test_after_the_close_even_a_tag_that_is_stuck_says_so(wire, caplog):
     async with fake_device(wire, tag_of=lambda f: f[-1], recover_timeout=1) as device:
         await lose(device, wire)
     for call in (device.request, device.send, device.send_now):
@@ -65,7 +64,7 @@ async def test_after_the_close_even_a_tag_that_is_stuck_says_so(wire):
             await call(b"a")
 
 
-async def test_without_wait_the_first_connection_is_retried_like_any_other(wire):
+async def test_without_wait_the_first_connection_is_retried_like_any_other(wire, caplog):
     wire.power_off()
     async with fake_device(wire, wait=False, on_connect=log_in) as device:
         assert (trio.current_time(), device.state) == (0, CONNECTING)
@@ -82,7 +81,7 @@ async def test_a_first_probe_that_fails_only_warns(wire, caplog):
         assert await device.request(b"a") == b"re a"
 
 
-async def test_reconnect_is_like_any_loss(wire, nursery):
+async def test_reconnect_is_like_any_loss(wire, nursery, caplog):
     async with fake_device(wire, on_connect=log_in) as device:
         with takes(0.15):
             device.reconnect()
@@ -130,7 +129,7 @@ async def test_a_banner_has_on_connect_run_with_no_request_waiting(wire):
 
 
 @pytest.mark.parametrize("cause", [OutOfStep, ConnectionLost])
-async def test_callers_fail_together_each_recover_timeout_after_its_call(wire, cause):
+async def test_callers_fail_together_each_recover_timeout_after_its_call(wire, cause, caplog):
     async with fake_device(wire) as device, trio.open_nursery() as nursery:
         if cause is OutOfStep:
             await lose(device, wire)
@@ -144,7 +143,7 @@ async def test_callers_fail_together_each_recover_timeout_after_its_call(wire, c
     assert endings == [(RecoveryError, cause, 5)] * 5
 
 
-async def test_recover_timeout_counts_from_the_trouble_if_that_is_later(wire):
+async def test_recover_timeout_counts_from_the_trouble_if_that_is_later(wire, caplog):
     async with fake_device(wire) as device, trio.open_nursery() as nursery:
         wire.inject(Drop())
         first = attempt(nursery, device.request, b"a", watchdog=8)
@@ -153,7 +152,7 @@ async def test_recover_timeout_counts_from_the_trouble_if_that_is_later(wire):
     assert (first.type, second.type, second.after) == (CommandTimeoutError, RecoveryError, 13)
 
 
-async def test_nested_requests_wait_as_long(wire):
+async def test_nested_requests_wait_as_long(wire, caplog):
     async with fake_device(wire) as device, device.processor.exclusive(watchdog=60):
         await lose(device, wire)
         for _ in range(2):
@@ -168,7 +167,9 @@ async def test_waiting_for_lost_after_is_not_counted(wire):
             assert await device.request(b"b") == b"re b"
 
 
-async def test_in_a_reservation_its_own_requests_and_its_guests_all_wait_as_long(wire, nursery):
+async def test_in_a_reservation_its_own_requests_and_its_guests_all_wait_as_long(
+    wire, nursery, caplog
+):
     async def poll():
         while True:
             polls.append(attempt(nursery, device.request, b"t", read_only=True))

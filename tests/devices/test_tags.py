@@ -27,8 +27,6 @@ from trio_commands.devices import (
 )
 from trio_commands.testing import Corrupt, Delay, Disconnect, FakeDevice
 
-pytestmark = pytest.mark.usefixtures("caplog")
-
 
 def open_bus(wire, lost_after=2, **options):
     """The tag is the last character."""
@@ -47,7 +45,7 @@ def test_concurrency_needs_a_way_to_tell_replies_apart(wire):
         fake_device(wire, concurrency=2)
 
 
-async def test_a_given_tag_replaces_that_of_the_payload():
+async def test_a_given_tag_replaces_that_of_the_payload(caplog):
     wire = FakeDevice(lambda request: b"from 7", LINES)
     async with open_bus(wire) as bus:
         assert await bus.request(b"read", tag=b"7") == b"from 7"
@@ -179,7 +177,9 @@ async def test_a_debt_that_cannot_expire_fails_its_tag_after_recover_timeout(wir
         assert await bus.request(b"c1") == b"re c1"
 
 
-async def test_a_request_that_waits_for_its_tag_still_learns_that_the_device_is_offline(wire):
+async def test_a_request_that_waits_for_its_tag_still_learns_that_the_device_is_offline(
+    wire, caplog
+):
     async with open_bus(wire) as bus:
         await lose(bus, wire, payload=b"a1")
         wire.power_off()
@@ -216,7 +216,7 @@ async def test_what_is_kept_about_lost_tags_is_bounded():
 
 
 @pytest.mark.parametrize("options", [{"resync": Tagged()}, {"tag_of": lambda frame: frame[-1]}])
-async def test_a_timeout_neither_drains_nor_delays_the_others(wire, options):
+async def test_a_timeout_neither_drains_nor_delays_the_others(wire, options, caplog):
     def start(payload, **more):
         return attempt(nursery, bus.request, payload, accept=(b"re " + payload).__eq__, **more)
 
@@ -301,7 +301,7 @@ async def test_dead_units_leave_most_of_the_wire_to_the_others(tasks):
 
 
 @pytest.mark.parametrize("tasks", [1, 6])
-async def test_damaged_replies_give_no_wrong_value(tasks):
+async def test_damaged_replies_give_no_wrong_value(tasks, caplog):
     assert await poll_a_bus(tasks, damage=0.05, seconds=20) > 0.2
 
 
@@ -323,7 +323,7 @@ async def test_queued_requests_that_start_one_after_another_share_writes(wire):
     assert len(writes) <= 20
 
 
-async def test_a_tag_whose_request_had_no_watchdog_is_stuck_and_does_not_hang(wire):
+async def test_a_tag_whose_request_had_no_watchdog_is_stuck_and_does_not_hang(wire, caplog):
     async with open_bus(wire) as bus:
         wire.inject(Disconnect())
         with pytest.raises(trio.BrokenResourceError):

@@ -25,7 +25,7 @@ from trio_commands.devices import (
     open_device,
 )
 
-pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("caplog")]
+pytestmark = pytest.mark.real_time
 
 
 async def answer_lines(stream, received=None):
@@ -104,7 +104,7 @@ async def test_a_tcp_socket_gets_keep_alive(peer):
     ids=["linux", "macos", "one is refused"],
 )
 @only_on("tcp")
-async def test_a_vanished_peer_is_noticed_in_a_minute(peer, monkeypatch, names):
+async def test_a_vanished_peer_is_noticed_in_a_minute(peer, monkeypatch, names, caplog):
     options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
     monkeypatch.delattr(socket, "TCP_KEEPIDLE")
     for name, number in names(options[0]).items():
@@ -210,7 +210,7 @@ async def test_udp_keeps_datagrams_apart_even_empty_ones(nursery):
         assert device.processor.name == f"127.0.0.1:{address.port}"
 
 
-async def test_under_reconnect_a_late_datagram_never_arrives(nursery):
+async def test_under_reconnect_a_late_datagram_never_arrives(nursery, caplog):
     async def answer():
         _, first = await server.recvfrom(100)
         scope.cancel()
@@ -226,7 +226,7 @@ async def test_under_reconnect_a_late_datagram_never_arrives(nursery):
             assert await d.request(b"b") == b"re:b"
 
 
-async def test_a_datagram_that_is_too_long_is_not_a_cut_write():
+async def test_a_datagram_that_is_too_long_is_not_a_cut_write(caplog):
     async with udp_server() as (server, address):
         async with open_device(address, Datagrams(), watchdog=PATIENT) as device:
             with pytest.raises(trio.BrokenResourceError, match="too long"):

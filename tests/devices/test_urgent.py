@@ -14,8 +14,6 @@ from trio_commands.devices import AwaitReply, Delimited, DeviceState, Reconnect,
 from trio_commands.devices._protocol.entries import Entry
 from trio_commands.testing import Delay, Drop
 
-pytestmark = pytest.mark.usefixtures("caplog")
-
 
 async def switch_off(device):
     await device.send(b"!OFF")
@@ -29,7 +27,7 @@ async def test_it_is_written_before_on_connect(wire):
     assert wire.received == [b"!login", b"!OFF", b"!login"]
 
 
-async def test_it_has_the_connection_tried_at_once_and_waits_outside_its_watchdog(wire):
+async def test_it_has_the_connection_tried_at_once_and_waits_outside_its_watchdog(wire, caplog):
     async with fake_device(wire) as device:
         wire.power_off()
         await trio.sleep(3.2)
@@ -38,7 +36,7 @@ async def test_it_has_the_connection_tried_at_once_and_waits_outside_its_watchdo
             assert await device.request(b"a", urgent=True, watchdog=0.01) == b"re a"
 
 
-async def test_it_waits_for_a_connection_for_recover_timeout(wire):
+async def test_it_waits_for_a_connection_for_recover_timeout(wire, caplog):
     async with fake_device(wire) as device:
         wire.power_off()
         await device.wait_for(DeviceState.CONNECTING)
@@ -78,7 +76,7 @@ async def test_behind_a_debt_it_is_confirmed_once_the_earlier_reply_has_come(wir
         assert device.state is DeviceState.READY
 
 
-async def test_behind_a_debt_it_takes_no_frame_that_the_other_rejects(wire):
+async def test_behind_a_debt_it_takes_no_frame_that_the_other_rejects(wire, caplog):
     async with fake_device(wire) as device:
         await lose(device, wire, accept=b"re a".__eq__)
         with pytest.raises(CommandTimeoutError, match="written, but could not be confirmed"):
@@ -203,7 +201,7 @@ async def test_on_close_runs_however_the_block_ends(wire, state, ending):
 
 
 @pytest.mark.parametrize("waits", [False, True])
-async def test_on_close_does_not_run_if_connect_never_returned(wire, waits):
+async def test_on_close_does_not_run_if_connect_never_returned(wire, waits, caplog):
     calls = []
     wire.power_off()
     with pytest.raises(ConnectionRefusedError) if waits else nullcontext():
@@ -212,7 +210,7 @@ async def test_on_close_does_not_run_if_connect_never_returned(wire, waits):
     assert calls == []
 
 
-async def test_on_close_runs_if_the_first_on_connect_fails(wire):
+async def test_on_close_runs_if_the_first_on_connect_fails(wire, caplog):
     with pytest.raises(ZeroDivisionError):
         async with fake_device(wire, on_connect=lambda _: 1 / 0, on_close=switch_off):
             pass
@@ -229,7 +227,7 @@ async def test_on_close_follows_the_draining_or_cancelling_of_the_queue(wire, fa
     assert wire.received == [b"a", b"!OFF"][fails:]
 
 
-async def test_nothing_can_cancel_on_close(wire):
+async def test_nothing_can_cancel_on_close(wire, caplog):
     async def on_close(device):
         device.processor.cancel_all()
         device.processor.halt()
@@ -262,14 +260,16 @@ async def test_nothing_can_cancel_a_request_of_on_close(wire, nursery):
 
 
 @pytest.mark.parametrize(("fault", "start"), [(Delay(1.5), 0.5), (Drop(), 1)])
-async def test_on_close_tries_to_get_in_step_for_one_watchdog(wire, log, fault, start):
+async def test_on_close_tries_to_get_in_step_for_one_watchdog(wire, log, fault, start, caplog):
     async with fake_device(wire, on_close=lambda _: log("on_close")) as device:
         await lose(device, wire, fault)
         left_at = trio.current_time()
     assert log == [("on_close", pytest.approx(left_at + start))]
 
 
-async def test_each_request_of_on_close_has_its_watchdog_and_the_whole_has_thirty_seconds(wire):
+async def test_each_request_of_on_close_has_its_watchdog_and_the_whole_has_thirty_seconds(
+    wire, caplog
+):
     async def on_close(device):
         with takes(1):
             await lose(device, wire)
@@ -296,7 +296,7 @@ async def test_nothing_else_is_written_once_on_close_has_begun(wire, nursery):
     assert [other.type for other in others] == [trio.ClosedResourceError] * 3
 
 
-async def test_on_connect_does_not_start_once_on_close_has_begun(wire):
+async def test_on_connect_does_not_start_once_on_close_has_begun(wire, caplog):
     async def on_close(device):
         for _ in range(2):
             await switch_off(device)
@@ -312,7 +312,7 @@ async def test_on_connect_does_not_start_once_on_close_has_begun(wire):
     assert wire.received == [b"!login", b"!OFF", b"!OFF"]
 
 
-async def test_an_on_connect_that_on_close_has_overtaken_writes_nothing_more(wire):
+async def test_an_on_connect_that_on_close_has_overtaken_writes_nothing_more(wire, caplog):
     async def on_connect(device):
         await trio.sleep(3 if wire.received else 0)
         await device.send(b"!ON")
@@ -479,7 +479,7 @@ async def test_under_reconnect_its_rival_is_cancelled_even_if_it_never_goes_out(
     assert (rival.type, rival.after, wire.received) == (CommandCancelled, 0.01, [b"a"])
 
 
-async def test_a_banner_does_not_let_it_take_a_frame_that_the_other_rejects(wire, nursery):
+async def test_a_banner_does_not_let_it_take_a_frame_that_the_other_rejects(wire, nursery, caplog):
     async with fake_device(wire, is_reset=b"boot".__eq__) as device:
         await lose(device, wire, accept=b"re a".__eq__)
         attempt(nursery, device.request, b"!b", urgent=True)
@@ -494,7 +494,7 @@ async def test_a_banner_does_not_let_it_take_a_frame_that_the_other_rejects(wire
 
 
 @pytest.mark.parametrize("attempt", range(10))  # Trio shuffles the tasks of a tick.
-async def test_an_urgent_exchange_that_finds_the_device_gone_says_so(wire, attempt):
+async def test_an_urgent_exchange_that_finds_the_device_gone_says_so(wire, attempt, caplog):
     async with fake_device(wire) as device:
         with takes(5), pytest.raises(RecoveryError, match="offline"):
             async with device.exchange(urgent=True) as x:

@@ -9,8 +9,6 @@ from tests.devices.wires import PATIENT, ask, assert_in_step, fake_device, is_ev
 from trio_commands import RecoveryError
 from trio_commands.devices import AwaitReply, Delimited, DeviceState, Marker
 
-pytestmark = pytest.mark.usefixtures("caplog")
-
 
 def marker():
     def probe():
@@ -220,7 +218,7 @@ async def test_the_backoff_starts_again_only_after_a_connection_of_some_use(peer
     assert peer.attempts[-1] - start == pytest.approx(pause)
 
 
-async def test_nothing_follows_a_write_that_a_hang_up_has_cut(peer, nursery):
+async def test_nothing_follows_a_write_that_a_hang_up_has_cut(peer, nursery, caplog):
     async def hang_up():
         await until(lambda: peer.bytes_received)
         peer.read_pause = 0
@@ -238,7 +236,9 @@ async def test_nothing_follows_a_write_that_a_hang_up_has_cut(peer, nursery):
 
 
 @pytest.mark.parametrize("trouble", ["hang-up", "banner", "accept raises"])
-async def test_an_error_that_is_caught_inside_an_exchange_leaves_the_reply_owed(wire, trouble):
+async def test_an_error_that_is_caught_inside_an_exchange_leaves_the_reply_owed(
+    wire, trouble, caplog
+):
     def accept(frame):
         return frame.split()[1]
 

@@ -16,7 +16,6 @@ from trio_commands.devices._io import switching_off
 from trio_commands.testing import Delay, Disconnect, Drop, FakeDevice
 
 UNSAFE = "bath: on_close failed, so the device may not be safe"
-pytestmark = pytest.mark.usefixtures("caplog")
 
 
 @pytest.fixture
@@ -55,7 +54,9 @@ async def test_it_waits_for_the_device_and_runs_again_from_its_start(wire, log):
     assert log == [("a", 0), ("b", 0), ("a", 1.5), ("b", 1.5)]
 
 
-async def test_it_runs_three_times_at_most_and_all_waits_share_one_recover_timeout(wire, log):
+async def test_it_runs_three_times_at_most_and_all_waits_share_one_recover_timeout(
+    wire, log, caplog
+):
     with takes(8), pytest.raises(CommandTimeoutError) as caught:
         async with bath(wire, asks(b"!a")):
             pass
@@ -85,7 +86,7 @@ async def test_neither_a_bug_nor_a_recovery_error_is_tried_again(wire, log, erro
     assert log.names == ["run"]
 
 
-async def test_on_connect_does_not_start_once_it_has_begun(wire, log):
+async def test_on_connect_does_not_start_once_it_has_begun(wire, log, caplog):
     async with bath(wire, asks(b"stop"), on_connect=asks(b"start"), resync=Reconnect()):
         wire.inject(Disconnect())
     assert log.names == ["start", "stop", "stop"]
@@ -159,7 +160,9 @@ async def test_all_have_their_first_run_before_any_has_its_second(wire, log):
     assert log.names == ["1a", "2b", "1a"]
 
 
-async def test_each_has_an_equal_share_of_the_time_left_and_the_errors_come_in_a_group(wire, log):
+async def test_each_has_an_equal_share_of_the_time_left_and_the_errors_come_in_a_group(
+    wire, log, caplog
+):
     async def hangs(_):
         log("hangs")
         await trio.sleep_forever()
@@ -188,14 +191,14 @@ def test_a_list_must_hold_functions(wire):
 
 
 @pytest.mark.parametrize(("watchdog", "wait"), [(0.5, 0.5), (60, 2), (float("inf"), 2)])
-async def test_it_waits_for_a_late_reply_for_one_watchdog_or_2_s(wire, log, watchdog, wait):
+async def test_it_waits_for_a_late_reply_for_one_watchdog_or_2_s(wire, log, watchdog, wait, caplog):
     async with bath(wire, sends(b"OFF"), watchdog=watchdog) as device:
         await lose(device, wire, watchdog=1)
     assert log == [("a", 0), ("OFF", 1 + wait)]
 
 
 @pytest.mark.parametrize("is_stuck_for", [1.5, 100])
-async def test_its_turn_and_a_late_reply_share_that_wait(wire, log, is_stuck_for):
+async def test_its_turn_and_a_late_reply_share_that_wait(wire, log, is_stuck_for, caplog):
     async def stuck():
         with trio.move_on_after(is_stuck_for, shield=True):
             await device.request(b"!a")

@@ -18,7 +18,6 @@ from trio_commands.testing import Delay, Drop, FakeDevice, Split
 
 BYTE = 11 / 9600  # Seconds.
 DRIVE, DEAD = 4, 9
-pytestmark = pytest.mark.usefixtures("caplog")
 
 
 @dataclass
@@ -134,14 +133,14 @@ async def give_up_on(device, wire, fault, **options):
         (Drop(), {"concurrency": 2}, 1.125),
     ],
 )
-async def test_a_cancelled_request_keeps_the_wire(wire, log, fault, options, written_at):
+async def test_a_cancelled_request_keeps_the_wire(wire, log, fault, options, written_at, caplog):
     async with bus(wire, **options) as device:
         await give_up_on(device, wire, fault)
         await device.request(b"2", watchdog=0.5)
     assert log[1:] == [("2", written_at)]
 
 
-async def test_the_wait_lasts_at_most_recover_timeout(wire, log):
+async def test_the_wait_lasts_at_most_recover_timeout(wire, log, caplog):
     async with bus(wire, recover_timeout=3) as device:
         await give_up_on(device, wire, Drop(), watchdog=60)
         await device.request(b"2")
@@ -163,7 +162,9 @@ async def test_no_request_is_written_while_a_late_reply_is_arriving(wire, log, n
 
 
 @pytest.mark.parametrize(("start_within", "written_at"), [(0, 1.125), (0.25, 1.375), (5, 2)])
-async def test_an_urgent_request_waits_within_start_within(wire, log, start_within, written_at):
+async def test_an_urgent_request_waits_within_start_within(
+    wire, log, start_within, written_at, caplog
+):
     async with bus(wire) as device:
         await give_up_on(device, wire, Drop())
         await device.request(b"2", urgent=True, start_within=start_within)
@@ -171,7 +172,7 @@ async def test_an_urgent_request_waits_within_start_within(wire, log, start_with
 
 
 @pytest.mark.parametrize(("watchdog", "written_at"), [(0.5, 1.5), (60, 3.125)])
-async def test_on_close_waits_within_its_own_wait(wire, log, watchdog, written_at):
+async def test_on_close_waits_within_its_own_wait(wire, log, watchdog, written_at, caplog):
     async with bus(wire, watchdog=watchdog, on_close=lambda d: d.request(b"2")) as device:
         await give_up_on(device, wire, Drop())
     assert log[1:] == [("2", written_at)]

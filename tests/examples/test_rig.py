@@ -25,8 +25,6 @@ from trio_commands import CommandError
 from trio_commands.chains import CommandExecutor
 from trio_commands.testing import FakeDevice, TrioStateMachine, faults, initialize, invariant, rule
 
-pytestmark = pytest.mark.usefixtures("caplog")
-
 
 class Pump:
     def __init__(self):
@@ -113,7 +111,7 @@ class RigMachine(TrioStateMachine):
             assert self.bath.values[b"MODE_05"] == b"0"
 
 
-TestRig = RigMachine.TestCase
+TestRig = pytest.mark.usefixtures("caplog")(RigMachine.TestCase)
 TestRig.settings = settings(stateful_step_count=20)
 
 
@@ -170,7 +168,7 @@ def test_an_operator_pauses_skips_and_stops_it_in_a_terminal_which_sigterm_resto
     assert child.returncode == -signal.SIGTERM
 
 
-async def test_a_bath_that_is_offline_at_the_end_is_shown_and_then_switched_off():
+async def test_a_bath_that_is_offline_at_the_end_is_shown_and_then_switched_off(caplog):
     bath = StrictJulabo()
     bath.values[b"PV_00"] = b"30.00"
     async with rig.open_rig(bath.wire.connect, Pump().wire.connect) as opened:

@@ -25,7 +25,6 @@ from trio_commands._processor.rules.scheduler import WAIT
 from trio_commands.testing import TrioStateMachine, check_invariants, initialize, invariant, rule
 from trio_commands.tracing import EventKind
 
-pytestmark = pytest.mark.usefixtures("caplog")
 seconds = st.sampled_from([0, 0.5, 1, 2, 3])
 rarely = st.sampled_from([False, False, True])
 options = st.fixed_dictionaries(
@@ -404,5 +403,5 @@ class PoolMachine(TrioStateMachine):
         assert self.taken == self.SIZE if self.waiters else self.taken <= self.SIZE
 
 
-TestProcessor = ProcessorMachine.TestCase
-TestPool = PoolMachine.TestCase
+TestProcessor = pytest.mark.usefixtures("caplog")(ProcessorMachine.TestCase)
+TestPool = pytest.mark.usefixtures("caplog")(PoolMachine.TestCase)

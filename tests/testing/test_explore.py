@@ -14,7 +14,6 @@ from hypothesis.database import InMemoryExampleDatabase
 from tests.testing import bugs
 from trio_commands.testing import Deaf, Drop, FakeDevice, cancel_everywhere, explore
 
-pytestmark = pytest.mark.usefixtures("caplog")  # Faults are logged.
 STALL = r"the clock jumped .*"
 STORIES = {
     bugs.finally_with_no_shield: r"the block was cancelled .* at finally_with_no_shield.*",
@@ -36,14 +35,14 @@ def story_of(scenario, kind=(AssertionError, ExceptionGroup), **options):
 
 
 @pytest.mark.parametrize("bug", bugs.BUGS)
-def test_the_bug_is_found_and_its_story_has_nothing_to_spare(bug):
+def test_the_bug_is_found_and_its_story_has_nothing_to_spare(bug, caplog):
     _, *story = story_of(partial(bug, is_mended=False))
     told = "\n".join(line for line in story if "was raised at" not in line)
     assert re.fullmatch(STORIES[bug], told)
 
 
 @pytest.mark.parametrize("bug", bugs.BUGS)
-def test_its_mended_twin_passes(bug):
+def test_its_mended_twin_passes(bug, caplog):
     assert 100 <= explore(partial(bug, is_mended=True), runs=100, seed=0) <= 110
 
 
