@@ -54,3 +54,17 @@ def check_plain(role: str, fn: object) -> None:
             f"{role} must be a plain function, and {name_of(fn)} is async: "
             "nothing would await it. Define it with `def`"
         )
+
+
+def accepts(fn: Any, count: int) -> bool:
+    """Whether `fn` can be called with this many arguments."""
+    code = fn.__code__ if type(fn) is FunctionType else None
+    if code is not None and code.co_argcount == count and not code.co_kwonlyargcount:
+        return True  # The usual case. `inspect.signature` takes ten times as long.
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # A builtin with no signature.
+        pass
+    return True

@@ -38,6 +38,10 @@ from trio_commands._threads.host import Caller, Host
 T = TypeVar("T")
 P = ParamSpec("P")
 CALLS_AT_EXIT = 10  # Ctrl-C can end each before its first line. One that gets further is enough.
+AWAIT_IT = (
+    "this code is on the thread's loop already, as on_connect and on_close are. "
+    "Define it with `async def`, and `await` the function instead"
+)
 NO_WATCHDOG = (
     "submit needs to know how long a job may run: give ProcessorThread(watchdog=seconds). "
     "To use a device, use call() instead"
@@ -310,7 +314,7 @@ class ProcessorThread(Executor):
             raise RuntimeError(SHUT_DOWN) from self._crash
 
     def _plan_call(self, method: str, work: Callable[[], object]) -> Call:
-        self._refuse_deadlock(method, "call the function directly")
+        self._refuse_deadlock(method, AWAIT_IT)
         is_daemon = threading.current_thread().daemon
         caller = Caller.DAEMON if is_daemon else Caller.OTHER
         if is_daemon and employer_in(self.processor._scheduler):

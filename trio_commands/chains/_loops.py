@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import trio
 
-from trio_commands._common.callables import check_plain, is_awaitable, name_of
+from trio_commands._common.callables import accepts, check_plain, is_awaitable, name_of
 from trio_commands._common.quantities import check_duration
 from trio_commands.chains._context import Context
 from trio_commands.chains._cursor import EACH_PASS, enclosing_cursor
@@ -18,7 +18,6 @@ from trio_commands.chains._structure import (
     Block,
     Entry,
     Predicate,
-    accepts,
     check_takes_one,
     check_variable,
 )

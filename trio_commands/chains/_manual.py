@@ -9,14 +9,14 @@ from typing import Any
 import outcome
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands._common.callables import check_callable, name_of
+from trio_commands._common.callables import accepts, check_callable, name_of
 from trio_commands._common.calling import call_user
 from trio_commands._common.errors import reraise
 from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands.chains._cursor import Cursor, enclosing_cursor
 from trio_commands.chains._failures import log_dropped, logger
-from trio_commands.chains._structure import Step, accepts, make_entry
+from trio_commands.chains._structure import Step, make_entry
 
 
 class Chain:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from types import FunctionType
 from typing import Any, Self
 
-from trio_commands._common.callables import check_callable, name_of
+from trio_commands._common.callables import accepts, check_callable, name_of
 from trio_commands._common.quantities import check_name
 from trio_commands.chains._context import Context
 
@@ -227,16 +227,3 @@ def check_takes_one(role: str, fn: object, argument: str) -> None:
             else f"Define it as {name_of(fn)}({argument}), or use functools.partial"
         )
         raise TypeError(f"{role} is called with one argument, and {name_of(fn)} cannot be. {cure}")
-
-
-def accepts(fn: Any, count: int) -> bool:
-    code = fn.__code__ if type(fn) is FunctionType else None
-    if code is not None and code.co_argcount == count and not code.co_kwonlyargcount:
-        return True  # The usual case. `inspect.signature` takes ten times as long.
-    try:
-        inspect.signature(fn, follow_wrapped=False).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # A builtin with no signature.
-        pass
-    return True

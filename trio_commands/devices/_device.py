@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine, Hashable
+from collections.abc import Callable, Coroutine, Hashable
 from contextlib import AbstractAsyncContextManager
 from threading import get_ident
 from typing import Any, Unpack
@@ -90,6 +90,7 @@ class Device:
         *,
         accept: FrameTest | None = None,
         tag: Hashable = None,
+        before_write: Callable[[], object] | None = None,
         **options: Unpack[CommandOptions],
     ) -> bytes:
         """Write the payload, and return the one frame that answers it.
@@ -102,6 +103,9 @@ class Device:
             payload: The request, without what the framing adds.
             accept: If given, only a frame for which this is true can be the reply.
             tag: Its tag, in place of `tag_of(payload)`.
+            before_write: A last check, for drivers. This plain function is called in the request's
+                command, once all its waiting is over. If the function raises, nothing is written,
+                and the request raises that error.
             options: See `CommandOptions`. With `urgent=True` it is written even if the device is
                 out of step.
 
@@ -113,7 +117,7 @@ class Device:
             FramingError: The bytes from the device made no sense.
             CommandCancelled: It was cancelled or halted, or an urgent request was written.
         """
-        request = self._requester.make_request(payload, accept, always, tag)
+        request = self._requester.make_request(payload, accept, always, tag, before_write)
         reply: Reply = await self._run("request", self._requester.request, request, options)
         return reply.frames[0]
 
@@ -124,6 +128,7 @@ class Device:
         *,
         accept: FrameTest | None = None,
         tag: Hashable = None,
+        before_write: Callable[[], object] | None = None,
         **options: Unpack[CommandOptions],
     ) -> list[bytes]:
         """Write the payload, and return all the frames of its reply.
@@ -133,6 +138,7 @@ class Device:
             is_last: True for the reply's last frame, which is returned too.
             accept: If given, only frames for which this is true belong to the reply.
             tag: Its tag, in place of `tag_of(payload)`.
+            before_write: As for `request`.
             options: See `CommandOptions`.
 
         Raises:
@@ -140,12 +146,17 @@ class Device:
             CommandError: As for `request`.
         """
         check_plain("is_last", is_last)
-        request = self._requester.make_request(payload, accept, is_last, tag)
+        request = self._requester.make_request(payload, accept, is_last, tag, before_write)
         reply: Reply = await self._run("request_until", self._requester.request, request, options)
         return list(reply.frames)
 
     async def send(
-        self, payload: bytes, *, tag: Hashable = None, **options: Unpack[CommandOptions]
+        self,
+        payload: bytes,
+        *,
+        tag: Hashable = None,
+        before_write: Callable[[], object] | None = None,
+        **options: Unpack[CommandOptions],
     ) -> None:
         """Write a payload that the device never answers.
 
@@ -154,12 +165,13 @@ class Device:
         Args:
             payload: The request.
             tag: Its tag, in place of `tag_of(payload)`.
+            before_write: As for `request`.
             options: See `CommandOptions`.
 
         Raises:
             CommandError: As for `request`.
         """
-        request = self._requester.make_send(payload, tag)
+        request = self._requester.make_send(payload, tag, before_write)
         await self._run("send", self._requester.send, request, options)
 
     def exchange(

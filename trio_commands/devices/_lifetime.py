@@ -15,6 +15,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from math import inf
+from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -27,6 +28,7 @@ from trio_commands._common.signals import Ward, guard
 from trio_commands._common.workarounds.blocks import protected_block
 from trio_commands._processor.supervision import Gate, Plan, Supervision
 from trio_commands.devices._device import Device
+from trio_commands.devices._hooks import Hook, call_hook
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.dialling import Dialler
 from trio_commands.devices._io.driver import Driver
@@ -38,8 +40,6 @@ from trio_commands.devices._protocol.errors import OutOfStep
 from trio_commands.devices._protocol.link import LISTENING
 from trio_commands.devices._protocol.vocabulary import Settings
 
-Hook = Callable[[Device], object]
-
 
 @dataclass
 class Lifetime:
@@ -48,13 +48,14 @@ class Lifetime:
     connect: Connect
     settings: Settings
     plan: Plan
-    on_connect: Hook | None
+    wrap: Callable[[Device], object]
+    on_connect: Sequence[Hook]
     on_close: Sequence[Hook]
     waits: bool
     record: str | os.PathLike[str] | None
 
     @protected_block
-    async def open(self) -> AsyncIterator[Device]:
+    async def open(self) -> AsyncIterator[Any]:
         await guard.stay_if_ending()
         self._assemble()
         try:
@@ -63,7 +64,7 @@ class Lifetime:
                     async with self._open_processor() as processor, BareNursery() as nursery:
                         await self._start(processor, services, nursery)
                         try:
-                            yield self._device
+                            yield self._subject
                         finally:  # Another device's `on_close` may need this processor.
                             await guard.stay_if_ending()
                         self._driver.supervision.begin_closing()
@@ -77,15 +78,15 @@ class Lifetime:
         self._handled_outside = sys.exception()
         self._driver = driver = Driver(self.settings, self.plan.name or self.plan.default_name)
         self._connector = connector = Connector(driver, Dialler(driver, self.connect))
-        self._readiness = Readiness(driver, connector, partial(self._call, self.on_connect))
+        self._readiness = Readiness(driver, connector, partial(self._call, *self.on_connect))
         functions = [partial(self._call, hook) for hook in self.on_close]
         self._switch_off = SwitchOff(driver, connector, self._readiness, functions)
         if (names := opened_devices.get()) is not None:
             names.add(driver.name)
 
-    def _call(self, hook: Hook | None) -> object:
-        assert hook is not None
-        return hook(self._device)
+    async def _call(self, *hooks: Hook) -> None:
+        for hook in hooks:
+            await call_hook(hook, self._subject)
 
     def _open_processor(self) -> AbstractAsyncContextManager[CommandProcessor]:
         return self.plan.open(Gate(self._readiness.recover, inf), self._driver, self._last)
@@ -96,6 +97,7 @@ class Lifetime:
         driver, connector = self._driver, self._connector
         driver.supervise(Supervision(processor, driver.label))
         self._device = Device(driver, connector, self._readiness, processor)
+        self._subject = self.wrap(self._device)
         if self.waits:
             await connector.connect()
         connector.start(services)

@@ -6,23 +6,34 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractAsyncContextManager
 from math import inf
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from trio_commands._common.callables import check_callable, check_plain
 from trio_commands._common.quantities import check_duration, check_flag
 from trio_commands._processor.supervision import Plan
 from trio_commands.devices._device import Device
+from trio_commands.devices._hooks import hooks_in
 from trio_commands.devices._io.addresses import TCP, UDP
 from trio_commands.devices._io.driver import UNNAMED
 from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
-from trio_commands.devices._lifetime import Hook, Lifetime
+from trio_commands.devices._lifetime import Lifetime
 from trio_commands.devices._protocol.entries import FrameTest
 from trio_commands.devices._protocol.framing import Datagrams, Framing
 from trio_commands.devices._protocol.resync import AwaitReply, Resync, Tagged, policy_of
 from trio_commands.devices._protocol.vocabulary import Settings
 
+if TYPE_CHECKING:  # Before Python 3.13, only type checkers know of a default.
+    from typing_extensions import TypeVar as TypeVarWithDefault
+
+    D = TypeVarWithDefault("D", default=Device)
+else:
+    D = TypeVar("D")
 _DEFAULT_RESYNC = AwaitReply()
+
+
+def _itself(device: Device) -> Any:
+    return device
 
 
 class DeviceOptions(TypedDict, total=False):
@@ -53,8 +64,9 @@ def open_device(
     resync: Resync = _DEFAULT_RESYNC,
     is_event: FrameTest | None = None,
     is_reset: FrameTest | None = None,
-    on_connect: Hook | None = None,
-    on_close: Hook | Sequence[Hook] | None = None,
+    driver: Callable[[Device], D] = _itself,
+    on_connect: Callable[[D], object] | Sequence[Callable[[D], object]] | None = None,
+    on_close: Callable[[D], object] | Sequence[Callable[[D], object]] | None = None,
     wait: bool = True,
     gap: float = 0.05,
     echo: bool = False,
@@ -65,7 +77,7 @@ def open_device(
     recover_timeout: float = 5,
     name: str | None = None,
     record: str | os.PathLike[str] | None = None,
-) -> AbstractAsyncContextManager[Device, None]:
+) -> AbstractAsyncContextManager[D, None]:
     r"""Open a `Device`, which stays connected until the `async with` block ends.
 
     ::
@@ -88,8 +100,11 @@ def open_device(
         is_event: True for a frame that the device sends unasked, which goes to `Device.events`.
         is_reset: True for a boot banner. That is an event too, fails the active request, lets
             what is owed be forgotten, and has `on_connect` run again.
-        on_connect: Called with the device, plain or async, after each connection or reset, and
-            before any other request but urgent ones.
+        driver: A plain function or a class, which is called once with the `Device`, before it
+            connects. The block, `on_connect` and `on_close` then get the result, not the device.
+        on_connect: Called with the device after each connection or reset, and before any other
+            request but urgent ones. It may be async, or return its requests in a list or a
+            generator. A list of such functions is run in order, and stops at the first failure.
         on_close: Makes the device safe, and must be harmless to repeat. It is called with the
             device, plain or async, however the block ends and after SIGTERM or SIGHUP, if the
             device ever connected. Its requests are urgent, and nothing can cancel it. It waits for
@@ -120,6 +135,7 @@ def open_device(
         Exception: With `wait`, whatever the first `connect` or `on_connect` raised; and at the
             end, whatever `on_close` raised, unless another error is on its way out.
     """
+    set_up, switch_off = hooks_in("on_connect", on_connect), hooks_in("on_close", on_close)
     settings = Settings(
         framing=framing,
         watchdog=watchdog,
@@ -130,30 +146,21 @@ def open_device(
         gap=check_duration("gap", gap),
         echo=check_flag("echo", echo),
         recover_timeout=check_duration("recover_timeout", recover_timeout),
-        has_on_connect=on_connect is not None,
+        has_on_connect=bool(set_up),
         concurrency=concurrency,
     )
     address = str(connect) if isinstance(connect, (TCP, UDP, Serial)) else UNNAMED
     plan = Plan(watchdog, concurrency, max_pending, delay_before_next, name, address)
-    functions = _functions_in(on_close)
-    _check_types(connect, settings, on_connect)
+    check_plain("driver", driver)
+    _check_types(connect, settings)
     _check_fit(connect, settings, resync)
     if record is not None and not isinstance(record, (str, os.PathLike)):
         raise TypeError(f'record must be a path, such as "bath.jsonl", not {record!r}')
     waits = check_flag("wait", wait)
-    return Lifetime(connect, settings, plan, on_connect, functions, waits, record).open()
+    return Lifetime(connect, settings, plan, driver, set_up, switch_off, waits, record).open()
 
 
-def _functions_in(on_close: Any) -> list[Hook]:
-    if on_close is None:
-        return []
-    functions = list(on_close) if isinstance(on_close, Sequence) else [on_close]
-    for function in functions:
-        check_callable("on_close", function)
-    return functions
-
-
-def _check_types(connect: object, settings: Settings, on_connect: object) -> None:
+def _check_types(connect: object, settings: Settings) -> None:
     check_callable("connect", connect)
     framing = settings.framing
     if isinstance(framing, type) or not isinstance(framing, Framing):
@@ -161,8 +168,6 @@ def _check_types(connect: object, settings: Settings, on_connect: object) -> Non
     for role in ("is_event", "is_reset", "tag_of"):
         if getattr(settings, role) is not None:
             check_plain(role, getattr(settings, role))
-    if on_connect is not None:
-        check_callable("on_connect", on_connect)
 
 
 def _check_fit(connect: object, settings: Settings, resync: Resync) -> None:

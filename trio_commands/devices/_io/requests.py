@@ -23,10 +23,12 @@ from trio_commands.devices._protocol.diagnosis import why_unanswered
 from trio_commands.devices._protocol.entries import (
     ANY_TAG,
     QUEUED,
+    Check,
     Entry,
     FrameTest,
     Reply,
     Request,
+    always,
 )
 from trio_commands.devices._protocol.errors import Broken, FramingError
 from trio_commands.devices._protocol.framing import check_bytes
@@ -61,16 +63,20 @@ class Requester:
         accept: FrameTest | None,
         is_last: FrameTest | None,
         tag: Hashable,
+        before_write: Check | None = None,
         *,
         raw: bool = False,
     ) -> Request:
         if accept is not None or self._needs_accept:
             self._check_accept(accept)
+        if before_write is not None:
+            check_plain("before_write", before_write)
         data = check_bytes("payload", payload) if raw else self._encode(payload)
-        return Request(data, self._tag_for(payload, tag), accept, is_last)
+        return Request(data, self._tag_for(payload, tag), accept, is_last, before_write)
 
-    def make_send(self, payload: bytes, tag: Hashable) -> Request:
-        return Request(self._encode(payload), self._tag_for(payload, tag), expects_reply=False)
+    def make_send(self, payload: bytes, tag: Hashable, before_write: Check | None) -> Request:
+        request = self.make_request(payload, always, None, tag, before_write)
+        return request._replace(expects_reply=False)
 
     def make_send_now(self, payload: bytes, *, raw: bool) -> Request:
         data = check_bytes("payload", payload) if raw else self._encode(payload)
@@ -125,6 +131,8 @@ class Requester:
             try:
                 if command is not None and not self._may_write_at_once(request, command):
                     request = await self._readiness.prepare(request, command)
+                if request.before_write is not None:
+                    request.before_write()
                 entry = make_entry(request, command)
             except BaseException:
                 self.cancel_rivals(command)

@@ -7,17 +7,14 @@ wait for a turn   run each function   wait, and run those that failed   end the 
 
 from __future__ import annotations
 
-import inspect
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands import CommandError, CommandTimeoutError, RecoveryError
-from trio_commands._common.callables import is_awaitable
 from trio_commands._common.errors import add_note, leaves, reraise
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.signals import silence_dead_outputs
@@ -39,7 +36,7 @@ UNREAD = "on_close was written, but the device may not have read it, and so may 
 class _Function:
     """One function of `on_close`, and what became of its last run."""
 
-    call: Callable[[], object]
+    call: Callable[[], Awaitable[None]]
     error: Exception | None = None
     owing_tags: list[Hashable] = field(default_factory=list)
     resets_before: int | None = None  # The count of TCP resets, if its writes are unconfirmed.
@@ -59,7 +56,7 @@ class SwitchOff:
         driver: Driver,
         connector: Connector,
         readiness: Readiness,
-        functions: Sequence[Callable[[], object]],
+        functions: Sequence[Callable[[], Awaitable[None]]],
     ) -> None:
         self._driver = driver
         self._core = driver.core
@@ -184,7 +181,7 @@ class SwitchOff:
         """
         for _ in range(MOST_CTRL_CS):
             try:
-                await _await_all_in(function.call())
+                await function.call()
                 return None
             except BaseException as error:
                 if interruptions := interruptions_in(error):
@@ -205,17 +202,6 @@ class SwitchOff:
             if scope.cancelled_caught:
                 self._log(logging.WARNING, "unread", UNREAD)
         return [f for f in unconfirmed if f.resets_before != self._connector.resets]
-
-
-async def _await_all_in(result: Any) -> None:
-    """A lambda has only one way to make several calls, which is to return a list or a tuple."""
-    parts = result if isinstance(result, (list, tuple)) else [result]
-    try:
-        for part in filter(is_awaitable, parts):
-            await part
-    finally:
-        for coroutine in filter(inspect.iscoroutine, parts):
-            coroutine.close()  # Or those after a failure would warn that they were never awaited.
 
 
 def _may_be_from_dead_output(error: Exception) -> bool:

@@ -16,6 +16,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 FrameTest = Callable[[bytes], object]
+Check = Callable[[], object]
 LEAST_FRAME_COST = 16  # Or empty frames could pile up without bound.
 ANY_TAG = object()  # The tag of a listener, which takes the frames that no request wants.
 
@@ -39,6 +40,7 @@ class Request(NamedTuple):
     tag: Hashable = None
     accept: FrameTest | None = None
     is_last: FrameTest | None = None
+    before_write: Check | None = None
     expects_reply: bool = True
     conversation: Conversation | None = None
     is_listener: bool = False  # Nothing is written: it takes what the device says next.
