@@ -25,6 +25,7 @@ from trio_commands._processor.running.kinds import CallbackCommand, LambdaComman
 from trio_commands._threads.entered import ThreadBlock
 from trio_commands._threads.thread import ProcessorThread
 from trio_commands._together import open_all
+from trio_commands._will import Will, last_will
 
 __all__ = [
     "BlockOptions",
@@ -47,7 +48,9 @@ __all__ = [
     "RecoveryError",
     "State",
     "ThreadBlock",
+    "Will",
     "current_command",
+    "last_will",
     "open_all",
     "open_poll",
     "open_processor",
