@@ -2,31 +2,35 @@
 
 import errno
 import os
+import select
 import struct
 import sys
 import threading
-from contextlib import closing
+import time
+from contextlib import asynccontextmanager, closing
 
 import pytest
 import serialx
 import trio
-from trio.testing import wait_all_tasks_blocked
+from trio.testing import assert_no_checkpoints, wait_all_tasks_blocked
 
 from tests.devices.test_transports import answer_lines
 from tests.devices.wires import LINES, PATIENT, Pty, assert_in_step, needs_pty, until
 from tests.helpers import ROOT, python
 from trio_commands import CommandTimeoutError
-from trio_commands.devices import AwaitReply, DeviceState, Serial, open_device
+from trio_commands.devices import AwaitReply, DeviceState, Serial, Silence, open_device
 from trio_commands.devices._io import serial_ports, serial_streams
+from trio_commands.devices._io.transports import open_transport
 
 fcntl, termios = pytest.importorskip("fcntl"), pytest.importorskip("termios")
-pytestmark = [pytest.mark.real_time, pytest.mark.usefixtures("caplog")]
+pytestmark = pytest.mark.real_time
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's ptys and ioctls")
 
 
 @pytest.fixture(params=[pytest.param(way, marks=needs_pty) for way in ("descriptor", "threads")])
 async def line(request, monkeypatch, nursery):
-    monkeypatch.setattr(serial_streams, "HAS_DESCRIPTORS", request.param == "descriptor")
+    if request.param == "threads":
+        monkeypatch.setattr(serial_streams, "FdStream", None)
     with closing(Pty()) as line:
         line.received = []
         nursery.start_soon(answer_lines, line.stream, line.received)
@@ -84,6 +88,19 @@ def test_a_missing_extra_is_named(monkeypatch):
         Serial("port", baudrate=9600)
 
 
+@pytest.mark.parametrize("name", serial_ports.PRIVATE_NAMES)
+def test_a_serialx_that_lacks_a_private_name_is_called_that(monkeypatch, name):
+    def hide(port, wanted):
+        if wanted == name:
+            raise AttributeError(name)
+        return object.__getattribute__(port, wanted)
+
+    monkeypatch.setattr(serialx.Serial, "__getattribute__", hide)
+    monkeypatch.delitem(sys.modules, serial_ports.__name__)
+    with pytest.raises(ImportError, match=f"serialx, which lacks {name}: upgrade"):
+        Serial("port", baudrate=9600)
+
+
 async def test_opening_and_closing_happen_off_the_loop(line, monkeypatch):
     def spy_on(name):
         def spy(port):
@@ -122,6 +139,152 @@ def test_a_url_is_sent_to_tcp(url):
     with pytest.raises(ValueError, match=r"use TCP\(host, port\)") as caught:
         Serial(url, baudrate=9600)
     assert "secret" not in str(caught.value)
+
+
+# Input that comes while the loop is blocked
+
+
+def arrive_and_block(line, data, seconds):
+    os.write(line.stream.fileno(), data)
+    time.sleep(seconds)
+
+
+async def test_a_late_reply_that_comes_while_the_loop_is_blocked_answers_nothing(line):
+    async with open_port(line, resync=AwaitReply(lost_after=0.05)) as device:
+        for _ in range(3):
+            with trio.CancelScope() as scope:
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(device.request, b"!late")
+                    await until(lambda: b"!late" in line.received)
+                    scope.cancel()
+            line.received.clear()
+            arrive_and_block(line, b"re:late\n", 0.06)
+            await assert_in_step(device, 2)
+
+
+async def test_a_blocked_loop_is_no_silence(line):
+    async def answer_in_two_parts():
+        await until(lambda: line.received)
+        os.write(line.stream.fileno(), b"1234")
+        while select.select([line.slave], [], [], 0)[0]:
+            await trio.lowlevel.checkpoint()
+        await trio.sleep(0.01)
+        arrive_and_block(line, b"5.678", 0.25)
+
+    port = Serial(line.path, baudrate=1_000_000)
+    async with open_device(port, Silence(0.2), watchdog=PATIENT) as device:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(answer_in_two_parts)
+            assert await device.request(b"!\n") == b"12345.678"
+
+
+async def test_closing_ends_a_read(line):
+    async def read():
+        with pytest.raises(trio.ClosedResourceError):
+            await stream.receive_some()
+
+    async with trio.open_nursery() as nursery, await Serial(line.path, baudrate=9600)() as stream:
+        nursery.start_soon(read)
+        await wait_all_tasks_blocked()
+
+
+# Flow control
+
+XON, XOFF = b"\x11", b"\x13"
+
+
+@pytest.fixture
+def unsent(monkeypatch):
+    """The port's output queue, which flow control holds back. A pty has no such queue."""
+    unsent = bytearray(b"held")
+    monkeypatch.setattr(serial_ports.NativePort, "num_unwritten_bytes", lambda _: len(unsent))
+    monkeypatch.setattr(serial_ports.NativePort, "reset_write_buffer", lambda _: unsent.clear())
+    return unsent
+
+
+@asynccontextmanager
+async def transport_on(line, baudrate=9600, **settings):
+    transport = await open_transport(Serial(line.path, baudrate=baudrate, **settings), "oven")
+    try:
+        yield transport
+    finally:
+        await transport.close()
+
+
+async def is_stuck(call):
+    with trio.move_on_after(0.05) as scope:
+        await call()
+    return scope.cancelled_caught
+
+
+@pytest.mark.parametrize("baudrate", [None, 74_880])
+async def test_only_xon_ends_an_xoff(line, baudrate):
+    *modes, characters = termios.tcgetattr(line.slave)
+    characters[termios.VSTART] = characters[termios.VSTOP] = b"\0"  # As a C program may leave them.
+    termios.tcsetattr(line.slave, termios.TCSANOW, [*modes, characters])
+    port = Serial(line.path, baudrate=9600, xonxoff=True)
+    async with await port() as stream, trio.open_nursery() as nursery:
+        await port.configure(baudrate=baudrate)
+        await line.stream.send_all(XOFF + b"!")
+        assert await stream.receive_some() == b"!"
+        nursery.start_soon(stream.send_all, b"!OFF\n")
+        await trio.sleep(0.05)
+        assert line.received == []
+        await line.stream.send_all(XON)
+        await until(lambda: line.received == [b"!OFF"])
+
+
+async def test_drain_waits_until_the_output_queue_is_empty(line, unsent, monkeypatch):
+    monkeypatch.setattr(serial_ports.NativePort, "flush", pytest.fail)
+    async with transport_on(line) as transport:
+        assert await is_stuck(transport.drain)
+        unsent.clear()
+        with assert_no_checkpoints():
+            await transport.drain()
+
+
+async def test_under_flow_control_drain_also_waits_for_the_adapters_chip(line, monkeypatch):
+    is_empty = threading.Event()
+    monkeypatch.setattr(serial_ports.NativePort, "flush", lambda _: is_empty.wait(PATIENT))
+    async with transport_on(line, rtscts=True) as transport:
+        assert await is_stuck(transport.drain)
+        is_empty.set()
+        await transport.drain()
+
+
+async def test_a_port_that_has_gone_has_nothing_to_drain(line):
+    with trio.fail_after(PATIENT):
+        async with transport_on(line, xonxoff=True) as transport:
+            line.close()
+            await transport.drain()
+        with assert_no_checkpoints():
+            await transport.drain()
+
+
+async def test_closing_discards_what_flow_control_holds(line, unsent):
+    start = trio.current_time()
+    async with transport_on(line, xonxoff=True):
+        pass
+    assert not unsent and trio.current_time() - start < serial_streams.LONGEST_DRAIN
+
+
+@pytest.mark.parametrize(
+    ("close", "baudrate"),
+    [(trio.aclose_forcefully, 1), (lambda stream: stream.aclose(), 1_000_000)],
+    ids=["forced, at a slow rate", "graceful, held for a while"],
+)
+async def test_closing_lets_output_leave(line, unsent, monkeypatch, nursery, close, baudrate):
+    async def leave():
+        await trio.sleep(0.05)
+        left.extend(unsent)
+        unsent.clear()
+
+    left = bytearray()
+    monkeypatch.setattr(serial_streams, "GRACE", 0)
+    stream = await Serial(line.path, baudrate=baudrate)()
+    nursery.start_soon(leave)
+    await close(stream)
+    assert left == b"held"
 
 
 # Who may have the port
@@ -250,14 +413,6 @@ async def test_a_change_leaves_the_other_lines_as_they_are(line, monkeypatch):
         assert levels == [0, dtr | rts, rts, 0, dtr, dtr | rts]
 
 
-@pytest.fixture
-def unsent(monkeypatch):
-    """Output that flow control holds back. On a pty, all of it leaves at once."""
-    unsent = bytearray(b"held")
-    monkeypatch.setattr(serial_ports.NativePort, "num_unwritten_bytes", lambda _: len(unsent))
-    return unsent
-
-
 @on_linux
 async def test_a_change_waits_for_what_was_written_to_leave(line, unsent, monkeypatch):
     drained_at = []
@@ -281,9 +436,11 @@ async def test_a_closed_port_cannot_be_changed(line, unsent):
 
     port = Serial(line.path, baudrate=9600)
     await assert_is_refused()
-    async with trio.open_nursery() as nursery, await port() as stream:
+    async with trio.open_nursery() as nursery:
+        stream = await port()
         nursery.start_soon(assert_is_refused)  # It is waiting when the port closes.
         await wait_all_tasks_blocked()
+        await trio.aclose_forcefully(stream)
     await assert_is_refused()
     with pytest.raises(trio.ClosedResourceError):
         await stream.send_all(b"a")
@@ -299,6 +456,42 @@ async def test_a_baud_rate_that_the_port_refuses_changes_nothing(line, monkeypat
         with pytest.raises(OSError, match="Invalid argument"):
             await port.configure(baudrate=115_200)
         assert port.seconds_per_byte == 10 / 9600
+
+
+@pytest.fixture
+def uart(monkeypatch):
+    """A pty takes any rate. This one divides a clock of 115,200, or else falls back to 9600."""
+
+    def ioctl(fd, request, *arguments):
+        answer = real(fd, request, *arguments)
+        if request != serial_ports.TCGETS2 or not isinstance(answer, bytes):
+            return answer
+        [wanted] = struct.unpack("40xI", answer)
+        actual = 9600 if wanted > 115_200 else 115_200 // round(115_200 / wanted)
+        return answer[:40] + struct.pack("I", actual)
+
+    real = fcntl.ioctl
+    monkeypatch.setattr(fcntl, "ioctl", ioctl)
+
+
+@on_linux
+@pytest.mark.parametrize(("wanted", "actual"), [(230_400, 9600), (55_800, 57_600)])
+async def test_a_baud_rate_that_the_port_cannot_do_is_an_error(line, uart, wanted, actual):
+    why = f"{line.path} cannot do {wanted} baud, and chose {actual}"
+    with pytest.raises(OSError, match=why):
+        await Serial(line.path, baudrate=wanted)()
+    port = Serial(line.path, baudrate=19_200)
+    async with open_device(port, LINES, watchdog=PATIENT) as device:
+        with pytest.raises(OSError, match=why):
+            await port.configure(baudrate=wanted)
+        assert (baudrate_of(line), port.seconds_per_byte) == (19_200, 10 / 19_200)
+        await assert_in_step(device)
+
+
+@on_linux
+async def test_a_baud_rate_that_is_less_than_three_percent_off_will_do(line, uart):
+    async with open_port(line, 56_000) as device:
+        await assert_in_step(device)
 
 
 @pytest.mark.parametrize(

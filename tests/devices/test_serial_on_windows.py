@@ -19,14 +19,15 @@ WAIT = 60  # Seconds after which a test has failed.
 
 
 class Windows:
-    """One silent port. A read or a write obeys the timeouts that the handle has as it starts."""
+    """One port. A read or a write obeys the timeouts that the handle has as it starts."""
 
     def __init__(self, backend):
         self.backend = backend
         self.is_open = False
         self.timeouts = None
-        self.started = []  # Each read and write, with its timeout in ms. With 0, it never ends.
-        self.before = {"read": lambda: None, "write": lambda: None}
+        self.input = b""
+        self.started = {}  # The timeouts that the last read and the last write have had.
+        self.before_write = lambda: None
         self.state = {}
         self.lines = {"dtr": [], "rts": []}  # Each level that they have had.
         self.purges = 0
@@ -44,13 +45,13 @@ class Windows:
         self.timeouts = timeouts
 
     def ReadFile(self, _, buffer, overlapped):
-        self.before["read"]()
-        self.started.append(("read", self.timeouts.ReadTotalTimeoutConstant))
-        overlapped.count = 0
+        self.started["read"] = self.timeouts
+        data, self.input = self.input[: len(buffer)], self.input[len(buffer) :]
+        buffer[: len(data)], overlapped.count = data, len(data)
 
     def WriteFile(self, _, data, overlapped):
-        self.before["write"]()
-        self.started.append(("write", self.timeouts.WriteTotalTimeoutConstant))
+        self.before_write()
+        self.started["write"] = self.timeouts
         overlapped.count = len(data)
         return 0, len(data)
 
@@ -58,7 +59,7 @@ class Windows:
         return overlapped.count
 
     def ClearCommError(self, _):
-        return 0, SimpleNamespace(cbInQue=0, cbOutQue=0)
+        return 0, SimpleNamespace(cbInQue=len(self.input), cbOutQue=0)
 
     def PurgeComm(self, *_):
         self.purges += 1
@@ -94,38 +95,25 @@ def windows(monkeypatch):
     vars(backend).update(calls, OVERLAPPED=SimpleNamespace)
     port = type("NativePort", (serial_ports.WindowsPort, backend.Win32Serial), {})
     monkeypatch.setattr(serial_ports, "NativePort", port)
-    monkeypatch.setattr(serial_streams, "HAS_DESCRIPTORS", False)
+    monkeypatch.setattr(serial_streams, "FdStream", None)
     return windows
 
 
-@pytest.mark.parametrize(
-    ("held", "meanwhile"), [("read", "write"), ("read", "configure"), ("write", "read")]
-)
-async def test_no_call_undoes_the_timeout_of_one_that_is_about_to_start(windows, held, meanwhile):
+async def test_a_read_never_waits_and_leaves_a_write_its_timeout(windows):
     def hold():
         is_held.set()
         may_start.wait(WAIT)
 
-    async def read():
-        with trio.CancelScope() as scope:
-            hook = windows.before["read"]
-            windows.before["read"] = lambda: (hook(), trio.from_thread.run_sync(scope.cancel))
-            await stream.receive_some()
-
     is_held, may_start = threading.Event(), threading.Event()
-    windows.before[held] = hold
-    port = Serial("COM3", baudrate=9600)
-    calls = {
-        "read": read,
-        "write": lambda: stream.send_all(b"a"),
-        "configure": lambda: port.configure(baudrate=115_200),
-    }
-    async with await port() as stream, trio.open_nursery() as nursery:
-        nursery.start_soon(calls[held])
+    windows.before_write = hold
+    async with await Serial("COM3", baudrate=9600)() as stream, trio.open_nursery() as nursery:
+        nursery.start_soon(stream.send_all, b"a")
         await trio.to_thread.run_sync(is_held.wait, WAIT)
-        await calls[meanwhile]()
+        windows.input = b"bcd"
+        assert [await stream.receive_some(2), await stream.receive_some()] == [b"bc", b"d"]
         may_start.set()
-    assert windows.started[-1] == (held, {"read": 50, "write": 5000}[held])
+    at_once_and_five_seconds = (windows.backend.MAXDWORD, 0, 0, 0, 5000)
+    assert windows.started == dict.fromkeys(["read", "write"], at_once_and_five_seconds)
 
 
 async def test_a_new_baud_rate_keeps_the_input_and_the_lines(windows):

@@ -233,6 +233,7 @@ async def test_a_datagram_that_is_too_long_is_not_a_cut_write(caplog):
                 await device.request(b"x" * 70_000)
             await device.send(b"next")
         assert await server.recv(100) == b"next"
+    assert "the connection was lost" in caplog.text
 
 
 async def test_ctrl_c_while_connecting_comes_out_bare(monkeypatch):

@@ -13,6 +13,7 @@ import time
 from contextlib import contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import trio
@@ -21,6 +22,7 @@ from trio.testing import lockstep_stream_pair, memory_stream_pair
 
 from trio_commands import CommandTimeoutError, State
 from trio_commands.devices import TCP, Delimited, Serial, open_device
+from trio_commands.devices._io import serial_streams
 from trio_commands.testing import Drop
 
 LINES = Delimited(b"\n")
@@ -29,10 +31,13 @@ GONE = trio.BrokenResourceError, trio.ClosedResourceError
 needs_pty = pytest.mark.skipif(not hasattr(os, "openpty"), reason="needs a pty")
 REAL = pytest.mark.real_time
 MARKS = {"memory": [], "tcp": [REAL], "tls": [REAL], "pty": [REAL, needs_pty]}
+MARKS["pty_with_threads"] = [*MARKS["pty"], pytest.mark.long]  # The stream that Windows has.
 
 
 def wires(*kinds):
-    return [pytest.param(kind, marks=MARKS[kind]) for kind in kinds or MARKS]
+    """All kinds, if none is named. `"pty"` stands for both kinds of serial stream."""
+    chosen = [kind for kind in MARKS if not kinds or kind.startswith(kinds)]
+    return [pytest.param(kind, marks=MARKS[kind]) for kind in chosen]
 
 
 def only_on(*kinds):
@@ -271,6 +276,10 @@ class Peer:
             self._valve = _Valve(self._pty.stream)
             self._serve(self._valve)
         return await Serial(self._pty.path, baudrate=4_000_000)()
+
+    async def _connect_pty_with_threads(self):
+        with patch.object(serial_streams, "FdStream", None):
+            return await self._connect_pty()
 
     async def _dial(self):
         with trio.socket.socket() as listener:

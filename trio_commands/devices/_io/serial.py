@@ -12,7 +12,8 @@ import trio
 from trio_commands._common.quantities import check_count, check_flag
 from trio_commands.devices._io.serial_streams import SerialStream, stream_for
 
-# The name of the device whose `connect` is running. A port keeps it, to say who has the port.
+# The name of the device whose `connect` is running. The port remembers it, so that a second
+# attempt to open that port gets an error that names this device.
 opening_device: ContextVar[str | None] = ContextVar("opening_device", default=None)
 
 
@@ -24,12 +25,16 @@ class Serial:
     such as socat makes, stays locked if our program is killed, until the pty is made again.
 
     Args:
-        path: Such as `"/dev/ttyUSB0"` or `"COM3"`. For a port behind a gateway, use `TCP`.
-        baudrate: Bits a second.
+        path: Such as `"/dev/ttyUSB0"` or `"COM3"`. On Linux, prefer the adapter's name in
+            `/dev/serial/by-id`: an adapter that is plugged in again can come back as `ttyUSB1`,
+            but that name stays. For a port behind a gateway, use `TCP`.
+        baudrate: Bits a second. On Linux, opening raises `OSError` if the port's driver reports
+            a rate that is more than 3% off.
         settings: For `serialx.Serial`, such as `parity="E"`, `stopbits=2` or `rtscts=True`.
 
     Raises:
-        ImportError: The `serial` extra is missing.
+        ImportError: The `serial` extra is missing, or its serialx is of a version that we cannot
+            use.
         TypeError: A setting is unknown.
         ValueError: A setting has a bad value, or the path is a URL.
     """
@@ -39,12 +44,12 @@ class Serial:
         check_count("baudrate", baudrate)
         try:
             from trio_commands.devices._io.serial_ports import NativePort
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             raise ImportError(
                 "Serial needs the serialx package: install trio-commands with its `serial` extra"
             ) from error
         self._make = partial(NativePort, self._path, baudrate=baudrate, **settings)
-        self._unopened = self._make()  # It refuses a bad setting, and keeps the first ones.
+        self._unopened = self._make()  # This checks the settings now, and never opens.
         self._stream: SerialStream | None = None
 
     def __repr__(self) -> str:
@@ -88,7 +93,7 @@ class Serial:
 
         Raises:
             trio.ClosedResourceError: The port is not open, or was closed meanwhile.
-            OSError: The port refused the baud rate, or was unplugged.
+            OSError: The port cannot do that baud rate, and keeps the old one. Or it was unplugged.
             ValueError: Flow control drives that line.
         """
         if baudrate is not None:

@@ -1,13 +1,15 @@
-"""serialx's blocking ports, with what they lack. Their methods run in worker threads.
+"""serialx's blocking ports, with what they lack. A method that can block runs in a worker thread.
 
-serialx has no public way to change a baud rate alone, or to fix the timeouts of a Windows handle.
-So these classes use some of its private names, and no other file does.
+serialx has no public way to change a baud rate without discarding input or moving DTR and RTS, or
+to fix the timeouts of a Windows handle. So these classes use its `PRIVATE_NAMES`, and no other file
+uses any. Importing this file fails if the installed serialx lacks one.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+import struct
 import sys
 import threading
 import weakref
@@ -16,13 +18,9 @@ from typing import Any
 
 import serialx
 
-if sys.platform != "win32":
-    import fcntl
-    import termios
-
-# Seconds that a thread may block, as it cannot be cancelled.
-READ_PATIENCE = 0.05
-WRITE_PATIENCE = 5.0
+WRITE_PATIENCE = 5.0  # Seconds that a write may block its thread, which cannot be cancelled.
+BAUDRATE_TOLERANCE = 0.03  # Two ends that differ by much more than this misread each other's bits.
+TCGETS2 = 0x802C542A  # Linux's request for a port's settings, with the baud rate as a number.
 
 _HINTS: dict[int | None, str] = {
     errno.ENOENT: "There is no such serial port: check its path, and that it is plugged in",
@@ -31,7 +29,8 @@ _HINTS: dict[int | None, str] = {
     errno.ENOTTY: "Is {} a serial port?",
 }
 
-# The ports that this program has tried to open. They only explain a refusal, and never cause one.
+# The ports that this program has tried to open. If the system refuses us a port, the error names
+# the device among these that has it. We never refuse a port because of this set.
 _ports: weakref.WeakSet[Port] = weakref.WeakSet()
 _ports_lock = threading.Lock()
 
@@ -41,6 +40,10 @@ class Port(serialx.BaseSerial):
 
     _device: str | None  # The name of the device that opened it.
     _real_path: str
+
+    def __init__(self, path: str, **settings: Any) -> None:
+        super().__init__(path, **settings)
+        self.flow_control = {kind for kind in ("xonxoff", "rtscts", "dsrdtr") if settings.get(kind)}
 
     @property
     def seconds_per_byte(self) -> float:
@@ -71,102 +74,121 @@ class Port(serialx.BaseSerial):
             "use that, or close it first"
         )
 
-    def read_briefly(self, most: int) -> bytes:
-        buffer = bytearray(min(most, self.num_unread_bytes() or 1))
-        return bytes(buffer[: self.readinto(buffer, timeout=READ_PATIENCE)])
-
     def write_briefly(self, data: bytes | bytearray | memoryview) -> None:
         self.write(data, timeout=WRITE_PATIENCE)
 
     def check_is_ours_to_set(self, line: str) -> None:
-        setting, is_on = {"dtr": ("dsrdtr", self._dsrdtr), "rts": ("rtscts", self._rtscts)}[line]
-        if is_on:
+        if (setting := {"dtr": "dsrdtr", "rts": "rtscts"}[line]) in self.flow_control:
             raise ValueError(f"{line} cannot be set, since flow control ({setting}=True) drives it")
 
     def change(self, baudrate: int | None, dtr: bool | None, rts: bool | None) -> None:
+        if not self.flow_control:  # With it, `flush` may never end, and `drain` has done this.
+            self.flush()
         if baudrate is not None:
-            before = self._baudrate
+            before = self.baudrate
             try:
                 self._set_baudrate(baudrate)
             except Exception:
-                self._baudrate = before  # It was stored before the port refused it.
+                self._set_baudrate(before)  # The port may have fallen back to some third rate.
                 raise
-        if dtr is not None or rts is not None:
-            self._set_lines(dtr, rts)
-
-    def _set_lines(self, dtr: bool | None, rts: bool | None) -> None:
-        """serialx goes back to its levels "on open" with each new setting, so we change those."""
-        if dtr is not None:
-            self._dtr_on_open = serialx.PinState.convert(dtr)
-        if rts is not None:
-            self._rts_on_open = serialx.PinState.convert(rts)
-        self.set_modem_pins(self._modem_pins_on_open())
+        self.set_modem_pins(dtr=dtr, rts=rts)
 
     def _set_baudrate(self, baudrate: int) -> None:
-        raise NotImplementedError
+        """Each platform's way to change the rate, keeping unread input, DTR and RTS as they are."""
 
     def _resolve(self, path: str) -> str:
         """The one name that a port has, however its path was spelt."""
-        raise NotImplementedError
-
-
-class PosixPort(Port):
-    """serialx takes a `flock`, which only stops those who ask for one. `TIOCEXCL` stops `open`."""
-
-    _locking_process: int | None = None
-
-    def open(self) -> None:
-        super().open()
-        if self.exclusive:
-            self._locking_process = os.getpid()
-            with suppress(OSError):  # A port that lacks this still has the `flock`.
-                fcntl.ioctl(self.fileno(), termios.TIOCEXCL)
-
-    def close(self) -> None:
-        # Both locks would last as long as any forked child has the descriptor, so we undo them.
-        # Such a child must not, nor an attempt that was refused: the locks are not theirs.
-        if self._locking_process == os.getpid():
-            self._locking_process = None
-            with suppress(OSError):  # It was unplugged.
-                fcntl.ioctl(self.fileno(), termios.TIOCNXCL)
-            with suppress(OSError):
-                fcntl.flock(self.fileno(), fcntl.LOCK_UN)
-        super().close()
-
-    def _set_baudrate(self: Any, baudrate: int) -> None:
-        """The steps of `reconfigure_port` that set the speed. Its last one discards all input."""
-        self._baudrate = baudrate
-        try:
-            *flags, _, _, characters = termios.tcgetattr(self.fileno())
-            speeds = self._build_ispeed(), self._build_ospeed()
-            termios.tcsetattr(self.fileno(), termios.TCSANOW, [*flags, *speeds, characters])
-        except termios.error as error:
-            raise OSError(*error.args) from None
-        self._after_configure_port()  # It sets a rate that termios has no constant for.
-
-    def _resolve(self, path: str) -> str:
         return os.path.realpath(path)
 
 
 class WindowsPort(Port):
     def _apply_commtimeouts(self, **_: float | None) -> None:
-        """Set both timeouts, always to the same values.
+        """Set both timeouts, always to the same values. A read never waits.
 
         A handle has one record for both. serialx fills in only the one for the call at hand, so
         a read that started just after another thread's write would have none, and never end.
         """
         native: Any = super()
-        native._apply_commtimeouts(read_timeout=READ_PATIENCE, write_timeout=WRITE_PATIENCE)
+        native._apply_commtimeouts(read_timeout=0, write_timeout=WRITE_PATIENCE)
 
     def _set_baudrate(self, baudrate: int) -> None:
-        # Windows sets the lines along with the rate. Only when it is given the flow control too
-        # does serialx pass their present levels, so that they do not twitch.
-        self.reconfigure_port(baudrate=baudrate, rtscts=self._rtscts, dsrdtr=self._dsrdtr)
+        # Windows sets DTR and RTS along with the rate. serialx gives it the levels "on open", and
+        # only if it is told the flow control too. So those levels must be the present ones.
+        pins, flow = self.get_modem_pins(), self.flow_control
+        self._dtr_on_open, self._rts_on_open = pins.dtr, pins.rts
+        self.reconfigure_port(baudrate=baudrate, rtscts="rtscts" in flow, dsrdtr="dsrdtr" in flow)
 
     def _resolve(self, path: str) -> str:
         return path.removeprefix("\\\\.\\").upper()
 
 
-NativePort: type[Port] = type(
-    "NativePort", (WindowsPort if sys.platform == "win32" else PosixPort, serialx.Serial), {}
-)
+if sys.platform == "win32":
+    PRIVATE_NAMES = "_apply_commtimeouts", "_dtr_on_open", "_rts_on_open"
+    _PlatformPort = WindowsPort
+else:
+    import fcntl
+    import termios
+
+    PRIVATE_NAMES = "_after_configure_port", "_baudrate", "_build_ispeed"
+
+    class _PlatformPort(Port):
+        _locking_process: int | None = None
+
+        def open(self) -> None:
+            """serialx takes a `flock`, which other programs may ignore. `TIOCEXCL` binds them."""
+            super().open()
+            if self.exclusive:
+                self._locking_process = os.getpid()
+                with suppress(OSError):  # A port that lacks this still has the `flock`.
+                    fcntl.ioctl(self.fileno(), termios.TIOCEXCL)
+
+        def close(self) -> None:
+            # Both locks would last as long as any forked child has the descriptor, so we undo them.
+            # The locks are not a child's to undo, nor those of an `open` that they have refused.
+            if self._locking_process == os.getpid():
+                self._locking_process = None
+                with suppress(OSError):  # It was unplugged.
+                    fcntl.flock(self.fileno(), fcntl.LOCK_UN)
+                    fcntl.ioctl(self.fileno(), termios.TIOCNXCL)
+            super().close()
+
+        def _set_baudrate(self, baudrate: int) -> None:
+            self._baudrate = baudrate
+            self._after_configure_port()  # `reconfigure_port` would discard all unread input.
+
+        def _after_configure_port(self) -> None:
+            """Set the baud rate, and mend XON/XOFF. serialx also calls this as it opens the port.
+
+            serialx sets `IXANY`, with which any byte from the device ends an XOFF. And it keeps
+            whichever characters the port's last user has chosen for XON and XOFF.
+            """
+            native: Any = super()
+            try:
+                input_flags, *flags, _, _, characters = termios.tcgetattr(self.fileno())
+                characters[termios.VSTART], characters[termios.VSTOP] = b"\x11", b"\x13"
+                speed = native._build_ispeed()
+                settings = [input_flags & ~termios.IXANY, *flags, speed, speed, characters]
+                termios.tcsetattr(self.fileno(), termios.TCSANOW, settings)
+            except termios.error as error:
+                raise OSError(*error.args) from None
+            native._after_configure_port()  # It sets a rate that termios has no constant for.
+            self._check_baudrate()
+
+        def _check_baudrate(self) -> None:
+            """Asked for a rate that it cannot do, a Linux driver picks another and succeeds."""
+            actual = wanted = self.baudrate
+            with suppress(OSError):  # Other systems do not know this request.
+                [actual] = struct.unpack("40xI", fcntl.ioctl(self.fileno(), TCGETS2, bytes(44)))
+            if abs(actual - wanted) > wanted * BAUDRATE_TOLERANCE:
+                why = f"serial port {self.path} cannot do {wanted} baud, and chose {actual}"
+                raise OSError(errno.EINVAL, f"{why}: use another rate, or another adapter")
+
+
+NativePort: type[Port] = type("NativePort", (_PlatformPort, serialx.Serial), {})
+
+_sample = serialx.Serial()  # type: ignore[abstract]
+if missing := [name for name in PRIVATE_NAMES if not hasattr(_sample, name)]:
+    raise ImportError(
+        f"Serial cannot use this version of serialx, which lacks {', '.join(missing)}: "
+        "upgrade trio-commands, or install serialx 1.15"
+    )

@@ -17,7 +17,7 @@ from trio_commands._common.callables import is_awaitable
 from trio_commands._common.workarounds.awaiting import Watch
 from trio_commands.devices._io.addresses import DatagramChannel
 from trio_commands.devices._io.serial import opening_device
-from trio_commands.devices._io.serial_streams import DescriptorStream, SerialStream
+from trio_commands.devices._io.serial_streams import DescriptorStream, SerialStream, ThreadedStream
 from trio_commands.devices._protocol.vocabulary import Sent
 
 Connect = Callable[[], Awaitable[Any]]
@@ -60,11 +60,23 @@ class Transport:
         """Whether all that has arrived is read, given that `receive_nowait` has nothing."""
         return True
 
+    async def drain(self) -> None:
+        """Wait until a serial port has sent all its output, or has gone. Others return at once.
+
+        Flow control can hold the output for ever, so the caller must set a limit. It is a
+        checkpoint only if it has to wait.
+        """
+        if self._serial is not None:
+            await self._serial.drain()
+
     async def say_goodbye(self, *, is_confirmed: bool) -> None:
-        """End it so that all that was written arrives. `close` follows."""
-        await self._stream.aclose()
+        """End the connection so that all that was written arrives. `close` follows.
+
+        `is_confirmed` is whether the device has replied since our last write, and so has read it.
+        """
 
     async def close(self) -> None:
+        """Close without waiting for the device. Output that flow control holds is discarded."""
         await trio.aclose_forcefully(self._stream)
 
 
@@ -119,12 +131,28 @@ class _File(_Descriptor):
         self.receive_nowait = partial(os.read, self._fd, CHUNK)
         self.send_nowait = partial(os.write, self._fd)
 
-    async def say_goodbye(self, *, is_confirmed: bool) -> None:
-        pass
-
     async def close(self) -> None:
         os.close(self._fd)  # First, since it is the last close of a port that may block.
         await super().close()
+
+
+class _ThreadedPort(Transport):
+    """A serial port on Windows. We read it directly, but each write needs a thread."""
+
+    is_exact = True
+
+    def __init__(self, stream: ThreadedStream) -> None:
+        super().__init__(stream)
+        self.wait_readable, self.receive_nowait = stream.wait_readable, stream.receive_nowait
+        self._send = stream.send_all
+
+    def send_nowait(self, data: bytes) -> int:
+        raise BlockingIOError
+
+    async def send_rest(self, data: bytes, on_wait: Callable[[], object]) -> None:
+        self.sent = Sent.PART  # A write that fails does not say how far it got.
+        on_wait()
+        await self._send(data)
 
 
 class _Opaque(Transport):
@@ -168,6 +196,9 @@ class _Opaque(Transport):
         except Exception:
             self.sent = Sent.PART if self.sent is Sent.PART else Sent.NOTHING
             raise
+
+    async def say_goodbye(self, *, is_confirmed: bool) -> None:
+        await self._stream.aclose()
 
     async def close(self) -> None:
         self._received = None  # The traceback of the loss may keep this object for long.
@@ -234,6 +265,8 @@ def _transport_for(stream: object) -> Transport:
         return _Socket(stream)
     if type(stream) in (DescriptorStream, getattr(trio.lowlevel, "FdStream", None)):
         return _File(stream)
+    if isinstance(stream, ThreadedStream):
+        return _ThreadedPort(stream)
     if isinstance(stream, trio.SSLStream):
         return _Tls(stream)
     if isinstance(stream, trio.abc.Stream):
