@@ -144,21 +144,22 @@ def test_a_url_is_sent_to_tcp(url):
 # Input that comes while the loop is blocked
 
 
-def arrive_and_block(line, data, seconds):
+def block_while_it_arrives(line, data):
+    """For 0.15 s. The data comes late in that time, when a thread's short read would have ended."""
+    time.sleep(0.07)
     os.write(line.stream.fileno(), data)
-    time.sleep(seconds)
+    time.sleep(0.08)
 
 
 async def test_a_late_reply_that_comes_while_the_loop_is_blocked_answers_nothing(line):
-    async with open_port(line, resync=AwaitReply(lost_after=0.05)) as device:
+    async with open_port(line, resync=AwaitReply(lost_after=0.12)) as device:
         for _ in range(3):
-            with trio.CancelScope() as scope:
-                async with trio.open_nursery() as nursery:
-                    nursery.start_soon(device.request, b"!late")
-                    await until(lambda: b"!late" in line.received)
-                    scope.cancel()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(device.request, b"!late")
+                await until(lambda: b"!late" in line.received)
+                nursery.cancel_scope.cancel()
             line.received.clear()
-            arrive_and_block(line, b"re:late\n", 0.06)
+            block_while_it_arrives(line, b"re:late\n")
             await assert_in_step(device, 2)
 
 
@@ -166,13 +167,13 @@ async def test_a_blocked_loop_is_no_silence(line):
     async def answer_in_two_parts():
         await until(lambda: line.received)
         os.write(line.stream.fileno(), b"1234")
-        while select.select([line.slave], [], [], 0)[0]:
+        while select.select([line.slave], [], [], 0)[0]:  # Until the program has read them.
             await trio.lowlevel.checkpoint()
-        await trio.sleep(0.01)
-        arrive_and_block(line, b"5.678", 0.25)
+        await wait_all_tasks_blocked(0.002)
+        block_while_it_arrives(line, b"5.678")
 
     port = Serial(line.path, baudrate=1_000_000)
-    async with open_device(port, Silence(0.2), watchdog=PATIENT) as device:
+    async with open_device(port, Silence(0.14), watchdog=PATIENT) as device:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(answer_in_two_parts)
             assert await device.request(b"!\n") == b"12345.678"
