@@ -14,8 +14,8 @@ would misread needs a new version. A new key does not, since readers ignore keys
 Each entry goes to the kernel in one write, with no buffer of ours, so it survives the death of the
 process. A full disk or a power cut can still tear a line. The writer therefore stops at its first
 failure, and the next one starts on a new line: a torn line is always the last of its recording,
-and only there does the reader forgive one. Long data is spread over `more` lines, so the reader
-can refuse a huge line without reading to its end.
+and only there does the reader forgive one. Long data is spread over `more` lines. So no
+good line is huge, and the reader can refuse a huge one without reading to its end.
 """
 
 from __future__ import annotations
@@ -39,12 +39,13 @@ if sys.platform != "win32":
     import fcntl
 
 VERSION = 1
-MARK = "trio_commands_recording"
-MOST_BYTES_A_LINE = 2**16
-LONGEST_LINE = 2**20
-LATEST_TIME = 1e10
+MARK = "trio_commands_recording"  # The key that only a header has. Its value is the version.
+MOST_BYTES_A_LINE = 2**16  # Of data, when writing.
+LONGEST_LINE = 2**20  # In characters, when reading.
+LATEST_TIME = 1e10  # In seconds.
 _HEADER_START = f'{{"{MARK}"'
 _ends_like_an_entry = re.compile(r'(?=.*"event").*\},?').fullmatch
+_starts_like_a_header = re.compile(rf'\{{.*"{MARK}"').match
 _is_text = re.compile(rb"[\t\n\r -~]*").fullmatch
 
 
@@ -108,11 +109,14 @@ class Writer:
     def close(self) -> None:
         if not self._file.closed:
             with suppress(OSError), self._file:
-                if sys.platform != "win32":  # A child that was forked meanwhile shares the lock.
+                if sys.platform != "win32":  # Or a forked child would keep the file locked.
                     fcntl.flock(self._file, fcntl.LOCK_UN)
 
     def _claim(self) -> bool:
-        """Keep other writers out. Returns whether the file's last line lacks its end."""
+        """Refuse a file that is in use or holds something else, and keep other writers out.
+
+        Returns whether the file's last line lacks its end.
+        """
         status = os.fstat(self._file.fileno())
         if not stat.S_ISREG(status.st_mode):
             return False
@@ -126,6 +130,10 @@ class Writer:
             ) from None
         except OSError:  # Some network file systems have no locks.
             pass
+        self._file.seek(0)
+        if not _is_a_recording(self._file.read(LONGEST_LINE).decode(errors="replace")):
+            why = "this file is not a recording in UTF-8: give record= another path, or move it"
+            raise ValueError(f"{self._file.name}: {why}")
         self._file.seek(max(0, status.st_size - 1))
         return self._file.read(1) not in (b"", b"\n")
 
@@ -139,13 +147,28 @@ class Writer:
             self._on_failure(error)
 
 
+def _is_a_recording(start: str) -> bool:
+    """Whether a file that starts so is a recording, or is as good as empty.
+
+    A line says nothing if it is blank, or is a header that was torn before the end of its first
+    key. A power cut can also leave zeros in place of what was written. Of the other lines, the
+    header may be the second, because the reader forgives one bad line before it.
+    """
+    lines = (line.strip("\ufeff\0 \t") for line in start.splitlines())
+    telling = [line for line in lines if not _HEADER_START.startswith(line)]
+    return not telling or any(map(_starts_like_a_header, telling[:2]))
+
+
 def _open_privately(path: str, flags: int) -> int:
-    """It may hold passwords. And a pipe that nobody reads must fail, not stop the event loop."""
+    """Only the owner may read a new file, since a recording may hold passwords.
+
+    If the path is a pipe that nobody reads, `O_NONBLOCK` makes a write fail and not block the loop.
+    """
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0), 0o600)
 
 
 def _line(time: float, event: Event, data: bytes | None) -> str:
-    """Put together by hand, which takes a third of the time that `json.dumps` of a dict does."""
+    """One entry as JSON, put together by hand: `json.dumps` of a dict takes three times as long."""
     if data is None:
         rest = ""
     elif _is_text(data):
@@ -197,7 +220,10 @@ def _joined(held: tuple[int, Header | Entry], parts: list[bytes]) -> tuple[int, 
 
 
 def _objects(path: str | os.PathLike[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    torn: ValueError | None = None  # Raised only if its recording goes on.
+    """The JSON object of each line, with the line's number. Torn lines are left out."""
+    # The error for a line that is not JSON. If a header or the end of the file comes next, the line
+    # was torn, and is forgiven. If anything else comes next, this is raised.
+    torn: ValueError | None = None
     with open(path, encoding="utf-8", errors="surrogateescape") as file:
         for number, line in enumerate(iter(partial(file.readline, LONGEST_LINE + 1), ""), 1):
             if len(line.removesuffix("\n")) > LONGEST_LINE:
@@ -264,7 +290,11 @@ def _data_from(fields: dict[str, Any]) -> bytes:
 
 
 def _check_order(before: Header | Entry | None, entry: Entry) -> None:
-    """Time may go back at a request or a connection, so that people can copy and move those."""
+    """Refuse an entry that cannot follow the line before it.
+
+    The time may go back at `sent` and `connected`, so that people can copy or move a request
+    together with its reply.
+    """
     if before is None:
         raise ValueError(f"a recording must begin with a header, such as {_HEADER_START}: 1, ...}}")
     if entry.event is Event.MORE:

@@ -38,7 +38,7 @@ class TCP(_HostAndPort):
     async def __call__(self) -> trio.SocketStream:
         try:
             return await trio.open_tcp_stream(self.host, self.port)
-        except BaseExceptionGroup as group:  # Trio's own nursery wraps Ctrl-C.
+        except BaseExceptionGroup as group:  # Trio connects in a nursery, which wraps a Ctrl-C.
             if not (interruptions := interruptions_in(group)):
                 raise
         reraise(interruptions[0])
@@ -67,6 +67,8 @@ class UDP(_HostAndPort):
 
 
 class DatagramChannel(trio.abc.Channel[bytes]):
+    """A connected UDP socket. Each item is one datagram."""
+
     def __init__(self, sock: trio.socket.SocketType) -> None:
         self.socket = sock
 

@@ -14,7 +14,10 @@ from trio_commands.devices._recording import Event, Header, Writer
 
 
 class Recorder:
-    """Inside its block, what connections tell `driver.record` goes to the file, if there is one."""
+    """While its block is open, each call of `driver.record` adds an entry to the file at `path`.
+
+    With no `path`, it does nothing.
+    """
 
     def __init__(self, driver: Driver, path: str | os.PathLike[str] | None) -> None:
         self._driver = driver

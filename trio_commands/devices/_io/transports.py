@@ -1,4 +1,9 @@
-"""One small class for each kind of stream, so that the driver can treat them all alike."""
+"""One small class for each kind of stream, so that the driver can treat them all alike.
+
+To tell a reply from older bytes, the driver reads all that has arrived before it writes. Trio's
+streams cannot read without waiting. So for sockets, pipes and serial ports we go below the stream,
+and ask the system. Any other stream is `_Opaque`: all we can see is whether its read is waiting.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,7 @@ from trio_commands.devices._protocol.vocabulary import Sent
 
 Connect = Callable[[], Awaitable[Any]]
 CHUNK = 65536
-ATOMIC_WRITE = 4096  # A longer write can be taken in part without having to wait.
+ATOMIC_WRITE = 4096  # We assume that a stream sends up to this many bytes whole, or else waits.
 KEEP_ALIVE = (
     (socket.SOL_SOCKET, "SO_KEEPALIVE", 1),
     (socket.IPPROTO_TCP, "TCP_KEEPIDLE", 30),  # The usual default is to wait two hours.
@@ -35,13 +40,13 @@ KEEP_ALIVE = (
 class Transport:
     """A connection. The `_nowait` calls raise `BlockingIOError` if they can do nothing now."""
 
-    receive_nowait: Callable[[], bytes]  # Empty at the end, unless it `has_messages`.
+    receive_nowait: Callable[[], bytes]  # b"" is the end of a stream, or an empty message.
     send_nowait: Callable[[bytes], int]
     wait_readable: Callable[[], Awaitable[None]]
-    has_messages = False
+    has_messages = False  # Whether it carries whole messages, and not a stream of bytes.
     is_tcp = False
     is_exact = False  # Whether `receive_nowait` sees all that has arrived.
-    sent = Sent.NOTHING  # Of the data in `send_rest`.
+    sent = Sent.NOTHING  # How much of its data the latest `send_rest` has written.
 
     def __init__(self, stream: trio.abc.AsyncResource) -> None:
         self._stream = stream
@@ -49,7 +54,7 @@ class Transport:
 
     @property
     def seconds_per_byte(self) -> float:
-        """Zero, unless this is a serial port. Its baud rate can change while it is open."""
+        """A byte's time on a serial port, at its present baud rate. Zero for other transports."""
         return 0.0 if self._serial is None else self._serial.seconds_per_byte
 
     async def send_rest(self, data: bytes, on_wait: Callable[[], object]) -> None:
@@ -57,7 +62,7 @@ class Transport:
         raise NotImplementedError
 
     async def is_quiet(self) -> bool:
-        """Whether all that has arrived is read, given that `receive_nowait` has nothing."""
+        """Call it when `receive_nowait` has nothing. False if a read may yet bring older bytes."""
         return True
 
     async def drain(self) -> None:
@@ -81,7 +86,7 @@ class Transport:
 
 
 class _Descriptor(Transport):
-    """Reads and writes a duplicate of the stream's descriptor, which Trio's streams cannot do.
+    """Reads and writes without waiting, on a duplicate of the stream's descriptor.
 
     A write that the kernel takes whole needs no task and no deadline, which saves a third of a
     request's time. We wait on the original, so that we learn of it if the user closes that.
@@ -132,7 +137,7 @@ class _File(_Descriptor):
         self.send_nowait = partial(os.write, self._fd)
 
     async def close(self) -> None:
-        os.close(self._fd)  # First, since it is the last close of a port that may block.
+        os.close(self._fd)  # A port's last close can block, so that is left to the stream's thread.
         await super().close()
 
 
@@ -166,7 +171,7 @@ class _Opaque(Transport):
         sock: Any = None,
     ) -> None:
         super().__init__(stream)
-        self._socket = sock  # That it is built on, if that is known.
+        self._socket = sock  # The socket below the stream, if we know of one.
         self.is_tcp = sock is not None and _keep_alive(sock)
         self._receive, self._send = receive, send
         self._received: bytes | None = None
@@ -201,12 +206,13 @@ class _Opaque(Transport):
         await self._stream.aclose()
 
     async def close(self) -> None:
-        self._received = None  # The traceback of the loss may keep this object for long.
+        self._received = None  # Free it now: an error's traceback may keep this object alive.
         await super().close()
 
     async def is_quiet(self) -> bool:
+        """True if the stream's read is waiting, and Trio's next look for I/O does not wake it."""
         steps = self._reading.steps
-        for _ in range(2):  # Trio polls for I/O, and then what that has woken may run after us.
+        for _ in range(2):  # One turn for that look, and one since the reader may run after us.
             await cancel_shielded_checkpoint()
         return self._reading.is_waiting and self._reading.steps == steps
 
@@ -219,7 +225,7 @@ class _Tls(_Opaque):
     async def say_goodbye(self, *, is_confirmed: bool) -> None:
         if is_confirmed or self._socket is None or not _has_descriptor(self._socket):
             return await self._stream.aclose()
-        with _duplicate(self._socket) as survivor:  # Trio closes its own after the TLS goodbye.
+        with _duplicate(self._socket) as survivor:  # `aclose` closes the stream's own socket.
             await self._stream.aclose()
             await _linger(survivor)
 
@@ -292,7 +298,7 @@ def _socket_of(stream: trio.abc.Stream) -> trio.socket.SocketType | None:
 
 
 def _has_descriptor(sock: trio.socket.SocketType) -> bool:
-    """The sockets of a `trio.abc.SocketFactory` have none, or none that is theirs."""
+    """False for a fake socket, as a `trio.abc.SocketFactory` makes. It has no real descriptor."""
     return type(sock).__module__.startswith("trio.") and "testing" not in type(sock).__module__
 
 
@@ -314,7 +320,10 @@ def _keep_alive(sock: Any) -> bool:
 
 
 async def _linger(sock: socket.socket) -> None:
-    """Closing with unread input sends a reset, which throws away our own unsent output."""
+    """End our half of a TCP connection, and read until the peer has ended its half.
+
+    Closing a socket that has unread input sends a reset, which throws away our own unsent output.
+    """
     sock.shutdown(socket.SHUT_WR)
     while True:
         await trio.lowlevel.wait_readable(sock)
