@@ -97,7 +97,13 @@ def test_bad_options_are_refused_at_the_call(options, error):
         (b"1, 2;-3", [1, 2, -3]),
         (b"1,2,", [1, 2]),
         (b"#H1F,#q17, #B101,.5", [31, 15, 5, 0.5]),
-        (b"9.9e37,-9.9E+37,+9.91000000E+37,9.8e37", [math.inf, -math.inf, math.nan, 9.8e37]),
+        (b"9.9e37,-9.9E+37,+9.91000000E+37,8.9e37", [math.inf, -math.inf, math.nan, 8.9e37]),
+        (b"9e37,9.89999993E+37,-9.9000003e37,1e38", [math.inf, math.inf, -math.inf, math.inf]),
+        (b"9.99999E+37,9.90999953E+37,-9.91e37", [math.nan] * 3),
+        (b"8e37,8e37", [8e37, 8e37]),
+        (b"INF,NINF, ninfinity,1", [math.inf, -math.inf, -math.inf, 1]),
+        (b"1.0e-3\t2\t-3", [0.001, 2, -3]),
+        (b"\t1,\t2\t;3 \t 4\t", [1, 2, 3, 4]),
         (b"NAN,9.9e37", [math.nan, math.inf]),
     ],
 )
@@ -165,6 +171,14 @@ async def test_errors():
     async with with_errors(*queue, b'+0,"No error"', b"0").open() as instrument:
         assert await instrument.errors() == list(queue.values())
         assert await instrument.errors() == []
+
+
+@pytest.mark.parametrize(
+    "reply", [b"No Error", b"NO ERRORS", b'"No error"', b"0  No Error", b":SYST:ERR No error"]
+)
+async def test_an_empty_error_queue_may_say_so_in_words(reply):
+    async with with_errors(b'1,"No error yet"', reply).open() as instrument:
+        assert await instrument.errors() == [(1, "No error yet")]
 
 
 async def test_an_error_queue_that_never_empties_gives_a_thousand():

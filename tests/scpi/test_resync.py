@@ -25,7 +25,8 @@ async def test_an_instrument_may_turn_its_headers_on_and_off():
 
 
 @pytest.mark.parametrize(
-    "identity", ["GW,GDM8251A,1.0", "LSG Serial #1234", "ACME,#A7,1", "ACME,#1234,1", 'A,5",0;1']
+    "identity",
+    ["GW,GDM8251A,1.0", "LSG Serial #1234", "ACME,#A7,1", "ACME,#1234,1", 'A,5",0;1', 'A,"B,0,1'],
 )
 async def test_an_odd_identity(identity):
     async with Meter({b"*IDN?": identity.encode() + b"\n"}).open() as instrument:

@@ -23,7 +23,9 @@ LONGEST_REPLY = 256 * 2**20
 LONGEST_HEADER = 256
 BASES = {b"#H": 16, b"#Q": 8, b"#B": 2}
 PADDING = b"\r\n\0"
-_BEFORE_A_VALUE = re.compile(rb"(?:(?:^|;) *(?:[^\s;,\"#]+ +)?|, *)\Z")
+_UP_TO_A_VALUE = rb"(?:(?:^|;) *(?:[^\s;,\"#]+ +)?|, *)"
+_BEFORE_A_VALUE = re.compile(_UP_TO_A_VALUE + rb"\Z")
+_OPENING_QUOTE = re.compile(_UP_TO_A_VALUE + b'"')
 _BLOCK_HEADER = re.compile(rb"#([1-9])(\d{0,9})")
 _AFTER_A_BLOCK = re.compile(rb"[\r\0 ]*(?:[;,]|\Z)")
 
@@ -159,6 +161,8 @@ class ReplyDecoder:
             end -= 1
         reply = Reply(memoryview(buffer)[:end])
         reply.answers, reply.blocks, reply.problem = self._answers, self._blocks, self._problem
+        if self._is_in_string and _ends_inside_a_string(reply, self._text_start):
+            reply.problem = "a string in it has no end, so it may go on after this line"
         if not all(_AFTER_A_BLOCK.match(reply, block.stop) for block in reply.blocks):
             reply.problem = "a block is longer than it says"
         if not self._block_terminator and reply.startswith((b",", b";")):
@@ -175,3 +179,14 @@ class ReplyDecoder:
                 f"a reply of {size:,} bytes is over the limit of {LONGEST_REPLY >> 20} MiB: "
                 "fetch the data in parts"
             )
+
+
+def _ends_inside_a_string(reply: bytes, start: int) -> bool:
+    """For a reply with an odd number of quotes. Not all of those are cut off:
+
+    "STEP 1         cut off, by a line ending inside the string
+    12" wafer       whole: no quote begins a value
+    "12" wafer"     whole: the instrument did not double the quote in the middle
+    """
+    openings = [found.end() for found in _OPENING_QUOTE.finditer(reply, start)]
+    return bool(openings) and (openings[-1] == len(reply) or not reply.endswith(b'"'))
