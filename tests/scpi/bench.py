@@ -25,6 +25,8 @@ class Meter:
         self.latency = latency
         self.is_deaf = False  # Switched off behind a gateway.
         self.discards_unread = False  # A new message interrupts a query: error -410.
+        self.echo = None  # What it ends each echo with. An echo passes the replies that it owes.
+        self.watch = lambda message: None
         self._terminator, self._is_gateway = terminator, gateway
         self._work = deque()
         self._changed = trio.Event()
@@ -42,6 +44,7 @@ class Meter:
     async def open(self, **options):
         try:
             async with trio.open_nursery() as nursery:
+                self._nursery = nursery
                 nursery.start_soon(self._serve)
                 async with open_instrument(self._connect, **options) as instrument:
                     yield instrument
@@ -72,8 +75,11 @@ class Meter:
 
     def _take(self, message):
         self._listeners.unpark_all()
+        self.watch(message)
         if self.is_deaf:
             return
+        if self.echo is not None:
+            self._nursery.start_soon(self._send_echo, message + self.echo)
         if self.discards_unread:
             self.forget()
         reply, seconds = self.replies.get(message), b""
@@ -82,6 +88,10 @@ class Meter:
             reply = text + self._terminator
         if reply is not None:
             self.owe(reply() if callable(reply) else reply, self.latency + float(seconds or 0))
+
+    async def _send_echo(self, data):
+        await trio.sleep(0.004)
+        self.wire.emit_bytes(data)
 
     async def _serve(self):
         while True:

@@ -201,6 +201,14 @@ async def test_a_header_that_announces_too_much_is_refused_at_once(caplog):
         assert trio.current_time() < 3
 
 
+def test_a_decoder_keeps_nothing_of_a_reply_that_was_too_long():
+    decoder = Replies(b"\n", block_terminator=True).decoder()
+    with pytest.raises(FramingError, match="over the limit"):
+        list(decoder.feed(b"1;#9300000000abc"))
+    assert decoder.pending == b""
+    assert [(reply, reply.answers) for reply in decoder.feed(b"2\n")] == [(b"2", 1)]
+
+
 async def test_text_with_no_end_is_refused_at_the_limit(monkeypatch, caplog):
     monkeypatch.setattr(_replies, "LONGEST_REPLY", 1000)
     async with Meter({b"X?": b"1" * 1001}).open() as instrument:

@@ -7,11 +7,9 @@ import trio
 
 from simulators.source_meter import SourceMeter
 from tests.scpi.bench import IDENTITY, Meter, give_up_after
-from trio_commands import CommandError, Halted, RecoveryError
+from trio_commands import CommandError, Halted, RecoveryError, open_poll
 from trio_commands.scpi import open_instrument
 from trio_commands.testing import FakeDevice, explore
-
-pytestmark = pytest.mark.usefixtures("caplog")  # A lost connection is logged.
 
 
 async def restart(meter):
@@ -29,7 +27,7 @@ async def restart(meter):
         lambda smu: give_up_after(1, smu.query, "OUTP ON;TYPO?"),
     ],
 )
-async def test_a_restart_after_any_command_is_a_halt(set_up):
+async def test_a_restart_after_any_command_is_a_halt(set_up, caplog):
     async with (meter := Meter({b"OUTP ON;*OPC?": b"1\n"})).open() as smu:
         await set_up(smu)
         await restart(meter)
@@ -40,7 +38,66 @@ async def test_a_restart_after_any_command_is_a_halt(set_up):
     assert b"ECHO? 1" not in meter.messages
 
 
-async def test_a_request_that_waits_for_the_new_connection_is_not_written():
+async def test_only_an_urgent_read_passes_the_halt_that_follows_a_restart(caplog):
+    async with (meter := Meter()).open() as smu:
+        await smu.write("OUTP ON")
+        await restart(meter)
+        with pytest.raises(Halted, match="lost its settings"):
+            await smu.query("ECHO? 1", read_only=True)
+        with pytest.raises(Halted, match="lost its settings"):
+            await smu.device.processor.run(smu.query, "ECHO? 2", read_only=True)
+        assert await smu.query("ECHO? 3", urgent=True) == "3"
+        assert await smu.device.processor.run(smu.query, "ECHO? 4", urgent=True) == "4"
+        smu.device.processor.clear_halt()
+        assert await smu.query("ECHO? 5", read_only=True) == "5"
+    assert meter.messages == [b"OUTP ON", b"ECHO? 3", b"ECHO? 4", b"ECHO? 5"]
+
+
+async def test_a_read_that_waits_for_the_new_connection_is_not_written(caplog):
+    async with (meter := Meter()).open() as smu:
+        await smu.write("OUTP ON")
+        meter.hang_up()
+        await trio.sleep(0.01)
+        with pytest.raises(Halted):
+            await smu.query("ECHO? 1", read_only=True)
+    assert meter.messages == [b"OUTP ON"]
+
+
+async def test_the_operators_halt_lets_reads_pass_once_the_restarts_halt_is_cleared(caplog):
+    async with (meter := Meter()).open() as smu:
+        await smu.write("OUTP ON")
+        await restart(meter)
+        await restart(meter)
+        smu.device.processor.halt("door open")
+        with pytest.raises(Halted, match="lost its settings"):
+            await smu.query("ECHO? 1", read_only=True)
+        smu.device.processor.clear_halt()
+        smu.device.processor.halt("door open")
+        assert await smu.query("ECHO? 2", read_only=True) == "2"
+
+
+async def test_a_poll_reads_no_zero_after_a_restart(caplog):
+    async def read_current():
+        return await smu.query_values("MEAS:CURR?", read_only=True)
+
+    async def switch_on():
+        await smu.write("SOUR:VOLT 0.1;:OUTP ON")
+
+    async with open_instrument((meter := SourceMeter()).wire.connect) as smu:
+        await switch_on()
+        async with open_poll(read_current, every=1) as poll:
+            await trio.sleep(1.5)
+            meter.restart()
+            await trio.sleep(10)
+            assert meter.wire.received.count(b"MEAS:CURR?") == 2
+            smu.device.processor.clear_halt()
+            await switch_on()
+            await trio.sleep(1)
+            assert meter.wire.received.count(b"MEAS:CURR?") == 3
+            assert poll.latest.unwrap() == [1e-4]
+
+
+async def test_a_request_that_waits_for_the_new_connection_is_not_written(caplog):
     async with (meter := Meter()).open() as smu:
         await smu.write("OUTP ON")
         meter.hang_up()
@@ -50,7 +107,7 @@ async def test_a_request_that_waits_for_the_new_connection_is_not_written():
     assert meter.messages == [b"OUTP ON"]
 
 
-async def test_a_restart_after_a_halt_that_was_cleared_is_a_halt_too():
+async def test_a_restart_after_a_halt_that_was_cleared_is_a_halt_too(caplog):
     async with (meter := Meter()).open() as smu:
         await smu.write("OUTP ON")
         for _ in range(2):
@@ -60,7 +117,7 @@ async def test_a_restart_after_a_halt_that_was_cleared_is_a_halt_too():
             smu.device.processor.clear_halt()
 
 
-async def test_one_restart_is_one_halt_even_if_the_instrument_is_slow_to_start():
+async def test_one_restart_is_one_halt_even_if_the_instrument_is_slow_to_start(caplog):
     async with (meter := Meter()).open() as smu:
         await smu.write("OUTP ON")
         meter.is_deaf = True
@@ -83,7 +140,7 @@ async def test_an_instrument_that_was_only_asked_goes_on():
         assert await smu.query("ECHO? 2") == "2"
 
 
-async def test_on_connect_sets_it_up_again():
+async def test_on_connect_sets_it_up_again(caplog):
     async def set_up(smu):
         await smu.write(f"SETUP {smu.identity}")
 
@@ -97,15 +154,51 @@ async def test_on_connect_sets_it_up_again():
     ("on_connect", "warning"),
     [(None, "lost its settings"), (lambda smu: smu.write("*RST"), "on_connect has run again")],
 )
-async def test_a_restart_is_logged_for_a_poll_that_meets_no_error(caplog, on_connect, warning):
+async def test_a_restart_is_logged(caplog, on_connect, warning):
     async with (meter := Meter()).open(on_connect=on_connect, name="smu") as smu:
         await smu.write("OUTP ON")
         assert not caplog.messages
         await restart(meter)
-        assert await smu.query("ECHO? 1", read_only=True) == "1"
     [message] = caplog.messages
     assert message.startswith("smu: ")
     assert warning in message
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        ["A", "B"],
+        ("A", lambda smu: smu.write("B")),
+        lambda smu: [smu.write("A"), smu.write("B")],
+        lambda smu: map(smu.write, "AB"),
+    ],
+)
+@pytest.mark.parametrize("role", ["on_connect", "on_close"])
+async def test_each_form_of_hook_writes_its_commands(role, hook):
+    async with (meter := Meter()).open(**{role: hook}):
+        pass
+    assert meter.messages == [b"A", b"B"]
+
+
+async def test_a_string_is_one_command(caplog):
+    async with (meter := Meter()).open(on_connect="*RST", on_close="OUTP OFF"):
+        await restart(meter)
+    assert meter.messages == [b"*RST", b"*RST", b"OUTP OFF"]
+
+
+async def test_on_connect_stops_at_its_first_failure():
+    with pytest.raises(ZeroDivisionError):
+        async with (meter := Meter()).open(on_connect=["A", lambda smu: 1 / 0, "B"]):
+            pytest.fail("it opened")
+    assert meter.messages == [b"A"]
+
+
+async def test_an_empty_on_connect_restores_nothing_so_a_restart_is_a_halt(caplog):
+    async with (meter := Meter()).open(on_connect=[]) as smu:
+        await smu.write("OUTP ON")
+        await restart(meter)
+        with pytest.raises(Halted):
+            await smu.query("ECHO? 1")
 
 
 async def test_on_connect_may_be_a_plain_function():
@@ -114,7 +207,7 @@ async def test_on_connect_may_be_a_plain_function():
         assert seen == [smu]
 
 
-async def test_during_a_halt_on_connect_waits_for_clear_halt():
+async def test_during_a_halt_on_connect_waits_for_clear_halt(caplog):
     async with (meter := Meter()).open(on_connect=lambda smu: smu.write("OUTP ON")) as smu:
         smu.device.processor.halt("door open")
         await restart(meter)
@@ -128,7 +221,7 @@ async def test_during_a_halt_on_connect_waits_for_clear_halt():
     assert meter.messages[2:] == [b"OUTP ON", b"ECHO? 2"]
 
 
-async def test_a_halt_stops_an_on_connect_that_has_begun():
+async def test_a_halt_stops_an_on_connect_that_has_begun(caplog):
     async def set_up(smu):
         await smu.query("ECHO? 1,1")
         await smu.write("OUTP ON")
@@ -140,7 +233,30 @@ async def test_a_halt_stops_an_on_connect_that_has_begun():
     assert meter.messages == [b"ECHO? 1,1"]
 
 
-async def test_each_function_of_on_close_is_given_the_instrument_and_passes_the_halt():
+async def test_an_on_connect_that_swallows_the_halt_runs_again_after_clear_halt(caplog):
+    async def set_up(smu):
+        await trio.sleep(1)
+        with suppress(CommandError):
+            await smu.write("OUTP ON")
+
+    async with (meter := Meter()).open(on_connect=set_up, wait=False) as smu:
+        await trio.sleep(0.5)
+        smu.device.processor.halt()
+        await trio.sleep(60)
+        smu.device.processor.clear_halt()
+        await smu.query("ECHO? 1")
+    assert meter.messages == [b"OUTP ON", b"ECHO? 1"]
+
+
+async def test_during_a_halt_on_connect_does_not_begin(caplog):
+    calls = []
+    async with (meter := Meter()).open(on_connect=calls.append) as smu:
+        smu.device.processor.halt()
+        await restart(meter)
+    assert calls == [smu]
+
+
+async def test_each_function_of_on_close_is_given_the_instrument_and_passes_the_halt(caplog):
     hooks = [lambda smu: smu.write("OUTP OFF"), lambda smu: smu.query("ECHO? 1")]
     async with (meter := Meter()).open(on_close=hooks) as smu:
         await smu.write("OUTP ON")
@@ -148,7 +264,7 @@ async def test_each_function_of_on_close_is_given_the_instrument_and_passes_the_
     assert meter.messages == [b"OUTP ON", b"OUTP OFF", b"ECHO? 1"]
 
 
-def test_a_recording_can_be_explored(tmp_path):
+def test_a_recording_can_be_explored(tmp_path, caplog):
     async def measure(connect, **options):
         async with open_instrument(connect, on_close=switch_off, **options) as smu:
             await smu.write("SOUR:VOLT 0.1;:OUTP ON")

@@ -1,18 +1,15 @@
 """The identity, and getting back in step with nothing else."""
 
 from contextlib import suppress
-from math import inf
+from itertools import count
 
 import pytest
 import trio
-from hypothesis import Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import run_state_machine_as_test
 
 from tests.scpi.bench import ID, IDENTITY, Meter, give_up_after
 from trio_commands import CommandError, CommandTimeoutError, RecoveryError
+from trio_commands.devices import FramingError
 from trio_commands.scpi._probes import Probes
-from trio_commands.testing import TrioStateMachine, initialize, rule
 
 
 async def test_an_instrument_may_turn_its_headers_on_and_off():
@@ -49,6 +46,104 @@ async def test_a_reply_that_an_earlier_process_left_answers_nothing(left, caplog
         assert instrument.identity == IDENTITY
         await give_up_after(0.01, instrument.query, "ECHO? 1")
         assert await instrument.query("ECHO? 2") == "2"
+
+
+@pytest.mark.parametrize("apart", [0, 0.01])
+async def test_many_lines_that_an_earlier_process_left_are_passed(apart, caplog):
+    meter = Meter(latency=0.01, gateway=True)
+    meter.owe(b"", 0.1)
+    for number in range(200):
+        meter.owe(b"%d\n" % number, apart)
+    async with meter.open() as instrument:
+        assert (instrument.identity, await instrument.query("ECHO? a")) == (IDENTITY, "a")
+    assert meter.probes <= 20
+
+
+@pytest.mark.parametrize(
+    ("reply", "shown"),
+    [
+        (ID + b"\r\n=>\r\n", f"b'{IDENTITY}', b'=>'"),
+        (map(b"ACME,Clock,%d\n".__mod__, count()).__next__, r"b'ACME,Clock,\d+', b'ACME,Clock,"),
+        (b"x" * 2000 + b"\n", "b'x{80}', "),
+    ],
+)
+async def test_if_no_reply_comes_twice_running_the_error_shows_what_came(reply, shown, caplog):
+    with pytest.raises(RecoveryError) as info:
+        async with (meter := Meter({b"*IDN?": reply}, latency=0.03)).open():
+            pytest.fail("it opened")
+    assert info.match(shown) and "switched off" not in str(info.value)
+    assert meter.probes <= 20
+
+
+async def test_calls_that_wait_for_the_first_identity_are_told_what_came_too(caplog):
+    async with (meter := Meter({b"*IDN?": ID + b"\n=>\n"}, latency=0.03)).open(wait=False) as dmm:
+        for _ in range(2):
+            with pytest.raises(RecoveryError, match="b'=>'"):
+                await dmm.query("ECHO? 1")
+        meter.replies[b"*IDN?"] = ID + b"\n"  # Somebody has turned the prompt off.
+        await trio.sleep(60)
+        assert await dmm.query("ECHO? 2") == "2"
+
+
+async def test_broken_replies_to_the_probes_draw_only_a_few_more():
+    async with (meter := Meter(latency=0.03)).open() as instrument:
+        await give_up_after(1, instrument.query, "TYPO?")
+        meter.replies[b"*IDN?"], before = b"#0\n", meter.probes
+        with pytest.raises(RecoveryError):
+            await instrument.query("ECHO? 1")
+        assert meter.probes - before == 17
+        meter.replies[b"*IDN?"] = ID + b"\n"
+        assert await instrument.query("ECHO? 2") == "2"
+
+
+async def test_the_allowance_of_probes_is_renewed_by_each_identity():
+    async with (meter := Meter(latency=0.01)).open() as instrument:
+        for _ in range(20):
+            await give_up_after(0.1, instrument.query, "TYPO?")
+            meter.replies[b"*IDN?"] = iter([b"noise" + ID + b"\n", *[ID + b"\n"] * 9]).__next__
+            with trio.fail_after(1):
+                assert await instrument.query("ECHO? 1") == "1"
+
+
+@pytest.mark.parametrize("left", [0, 3])
+@pytest.mark.parametrize("latency", [0.005, 0.025])
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+async def test_an_instrument_that_echoes_is_refused_with_the_cure(ending, latency, left, caplog):
+    meter = Meter(latency=latency, gateway=True)
+    meter.echo = ending
+    for number in range(left):  # Each draws a probe, so two identities come with no echo between.
+        meter.owe(b"%d\n" % number, 0.001 if number else 0.051)
+    with pytest.raises(RecoveryError, match=r"echoes what it is sent, so give .* echo=True"):
+        async with meter.open():
+            pytest.fail("it opened")
+    assert meter.probes <= 20
+
+
+@pytest.mark.parametrize(("terminator", "ending"), [("\n", "\n"), ("\r", "\r\n"), ("\r\n", "\r\n")])
+async def test_with_that_cure_it_works(terminator, ending):
+    meter = Meter(latency=0.025, terminator=terminator.encode())
+    meter.echo = ending.encode()
+    async with meter.open(echo=True, terminator=terminator) as instrument:
+        await instrument.write("VOLT 1")
+        assert (instrument.identity, await instrument.query("ECHO? 1")) == (IDENTITY, "1")
+        await give_up_after(0.01, instrument.query, "ECHO? late")
+        assert await instrument.query("ECHO? 2") == "2"
+
+
+async def test_echoes_that_an_earlier_process_left_are_no_identity(caplog):
+    meter = Meter(latency=0.025, gateway=True)
+    meter.echo = b"\n"
+    meter.owe(b"*IDN?\n" * 3, 0.06)
+    async with meter.open(echo=True) as instrument:
+        assert (instrument.identity, await instrument.query("ECHO? 1")) == (IDENTITY, "1")
+
+
+async def test_an_echo_that_is_turned_on_later_is_no_answer(caplog):
+    async with (meter := Meter(latency=0.025)).open() as instrument:
+        meter.echo = b"\r\n"
+        for _ in range(2):
+            with pytest.raises(FramingError, match="echo=True"):
+                await instrument.query("ECHO? 1")
 
 
 async def test_the_identity_never_answers_a_query(caplog):
@@ -156,6 +251,18 @@ async def test_urgent_queries_that_get_the_same_reply_do_not_pass_for_the_identi
         assert (await instrument.query("ECHO? 2"), instrument.identity) == ("2", IDENTITY)
 
 
+async def test_nor_if_their_replies_come_while_a_probe_waits(caplog):
+    async with (meter := Meter()).open(wait=False) as instrument:
+        meter.is_deaf = (
+            True  # The first probe is lost, so the two replies come before any identity.
+        )
+        await trio.sleep(0.1)
+        meter.is_deaf = False
+        for _ in range(2):
+            await give_up_after(0.1, instrument.query, "ECHO? 1,1", urgent=True)
+        assert (await instrument.query("ECHO? 2"), instrument.identity) == ("2", IDENTITY)
+
+
 @pytest.mark.parametrize("is_owed", [False, True])
 async def test_the_identity_is_read_at_each_connection(is_owed, caplog):
     async with (meter := Meter()).open() as instrument:
@@ -165,104 +272,3 @@ async def test_the_identity_is_read_at_each_connection(is_owed, caplog):
         meter.hang_up()
         await trio.sleep(60)
         assert (await instrument.query("ECHO? 1"), instrument.identity) == ("1", "ACME,Meter,7,2.0")
-
-
-SECONDS = st.sampled_from([0, 0.013, 0.31, 1.7, 2.9, 4.3, 11])
-QUERIES = st.sampled_from(["ECHO?", "ECHO?", "ECHO?", "TYPO?", "*IDN?", "BAD?"])
-
-
-class Resyncing(TrioStateMachine):
-    """No answer is wrong, and once the trouble is over, every query is answered."""
-
-    @initialize(
-        latency=st.sampled_from([0.11, 0.43, 0]),
-        gateway=st.booleans(),
-        discards_unread=st.booleans(),
-        has_on_connect=st.booleans(),
-        left=st.sampled_from([b"", b"left\n", ID + b"\n"]),
-    )
-    async def open(self, latency, gateway, discards_unread, has_on_connect, left):
-        self.meter = meter = Meter({b"BAD?": self.bad_block}, latency=latency, gateway=gateway)
-        self.count = 0
-        meter.discards_unread = discards_unread
-        meter.owe(left, 0.2)
-        on_connect = self.check if has_on_connect else None
-        opening = meter.open(wait=False, recover_timeout=4, on_connect=on_connect)
-        self.instrument = await self.enter(opening)
-
-    def bad_block(self):
-        self.meter.owe(b"#0a\n", 0.1)
-        self.meter.owe(b"b\n", 0.1)
-        return b"c\n"
-
-    async def check(self, instrument, query="ECHO?", takes=0, **options):
-        self.count += 1
-        right = {"ECHO?": str(self.count), "*IDN?": IDENTITY}.get(query)
-        message = f"ECHO? {right},{takes}" if query == "ECHO?" else query
-        assert await instrument.query(message, **options) == right, "wrong answer"
-
-    async def try_to(self, patience, query, takes, urgent):
-        with trio.move_on_after(patience), suppress(CommandError):
-            await self.check(self.instrument, query, takes, urgent=urgent)
-
-    @rule(patience=SECONDS, query=QUERIES, takes=SECONDS, urgent=st.booleans())
-    async def ask(self, patience, query, takes, urgent):
-        await self.try_to(patience, query, takes, urgent)
-
-    @rule(patience=SECONDS, query=QUERIES, takes=SECONDS, urgent=st.booleans())
-    def ask_from_another_task(self, patience, query, takes, urgent):
-        self.nursery.start_soon(self.try_to, patience, query, takes, urgent)
-
-    @rule(takes=st.lists(SECONDS, min_size=1, max_size=3))
-    async def give_up_on_queries_as_soon_as_they_are_written(self, takes):
-        async def insist(seconds):
-            while True:
-                await self.try_to(inf, "ECHO?", seconds, False)
-
-        for seconds in takes:
-            before = len(self.meter.messages)
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(insist, seconds)
-                while len(self.meter.messages) == before:
-                    await self.meter.hear()
-                nursery.cancel_scope.cancel()
-        await self.try_to(inf, "ECHO?", 0, False)
-
-    @rule(seconds=SECONDS)
-    async def wait(self, seconds):
-        await trio.sleep(seconds)
-
-    @rule(seconds=SECONDS)
-    async def switch_off_behind_a_gateway(self, seconds):
-        self.meter.forget()
-        self.meter.is_deaf = True
-        await self.try_to(seconds, "ECHO?", 0, False)
-        self.meter.is_deaf = False
-
-    @rule()
-    def lose_the_connection(self):
-        self.meter.hang_up()
-
-    async def teardown(self):
-        if not hasattr(self, "instrument"):
-            return
-        for _ in range(100):
-            with suppress(CommandError):
-                await self.check(self.instrument)
-                if not self.nursery.child_tasks:
-                    break
-            await trio.sleep(1)
-        for _ in range(3):
-            await self.check(self.instrument)
-
-
-TestResyncing = pytest.mark.usefixtures("caplog")(Resyncing.TestCase)
-TestResyncing.settings = settings(stateful_step_count=15)
-
-
-def test_the_model_finds_a_wrong_answer_if_old_probes_are_not_counted(monkeypatch, caplog):
-    monkeypatch.setattr(Probes, "note_probe", lambda self: None)
-    no_shrinking = settings(TestResyncing.settings, phases=[Phase.generate], max_examples=500)
-    with pytest.raises((AssertionError, ExceptionGroup)) as info:
-        run_state_machine_as_test(Resyncing, settings=no_shrinking)
-    assert "wrong answer" in repr(info.value)

@@ -2,36 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from typing import Generic, TypeVar, Unpack, cast
 
-from trio_commands import (
-    BlockOptions,
-    CommandError,
-    CommandOptions,
-    CommandTimeoutError,
-    RecoveryError,
-    current_command,
-)
+from trio_commands import BlockOptions, CommandError, CommandOptions, CommandTimeoutError
 from trio_commands.devices import Device, FramingError
 from trio_commands.scpi._answers import block_in, completion_in, error_in, text_in, values_in
+from trio_commands.scpi._interlock import Interlock
 from trio_commands.scpi._messages import Message, command_of, message_of, with_block
 from trio_commands.scpi._probes import Probes
 from trio_commands.scpi._replies import Replies, Reply
 
 T = TypeVar("T")
-logger = logging.getLogger("trio_commands.scpi")
 MOST_ERRORS = 1000
-RESTARTED = (
-    "the connection was lost, so the instrument may have restarted and lost its settings. Give "
-    "open_instrument an on_connect that restores them, or call device.processor.clear_halt()"
-)
-SET_UP_AGAIN = (
-    "the connection was lost, so the instrument may have restarted. "
-    "on_connect has run again, but any setting that it does not make may be lost"
-)
 MAY_BE_A_TYPO = "An instrument meets a typo with silence. errors() tells whether this was one."
+ECHOES = "the instrument echoes what it is sent, so give open_instrument echo=True"
 NO_TERMINATOR = (
     "a whole block came, but no terminator after it. "
     "If this instrument sends none, give open_instrument block_terminator=False"
@@ -47,18 +32,27 @@ class Instrument:
     - `CommandTimeoutError`. An instrument answers a typo with silence, so see `errors`.
     - `FramingError`, if the reply has the wrong form. No later query gets any of that reply.
     - `Halted`, if the instrument may have been switched off and on, and so has lost its settings.
+    - `CommandCancelled`, if the message holds a command, and an urgent message that holds one too
+      was given while it waited. Nothing is sent, so it cannot undo that stop.
     - Any other `CommandError`, as `Device.request` does.
 
     Attributes:
         device: The `Device` underneath, for its `state` and its `processor`.
     """
 
-    def __init__(self, device: Device, replies: Replies, probes: Probes, terminator: str) -> None:
+    def __init__(
+        self,
+        device: Device,
+        replies: Replies,
+        probes: Probes,
+        interlock: Interlock,
+        terminator: str,
+    ) -> None:
         self.device = device
         self._replies = replies
         self._probes = probes
         self._terminator = terminator
-        self._has_settings = False  # A command may have been written.
+        self._interlock = interlock
 
     def __repr__(self) -> str:
         return f"<Instrument {self.device.processor.name!r}: {self.identity}>"
@@ -87,12 +81,14 @@ class Instrument:
             data: Any buffer, such as bytes or an array.
             options: See `CommandOptions`.
         """
-        await self._send(with_block(command_of(command, self._terminator), data), options)
+        message = command_of(command, self._terminator)
+        await self._send(message._replace(data=with_block(message.data, data)), options)
 
     async def query(self, query: str, **options: Unpack[CommandOptions]) -> str:
         """The reply as text, without its terminator.
 
-        A query is not `read_only` unless you say so, since some start a measurement.
+        A query is not `read_only` unless you say so, since some start a measurement. Use this for
+        any message that is answered, also one that has no `?`, such as TSP's `print(...)`.
 
         Args:
             query: One or several, joined with `;`. `*IDN?` must be alone.
@@ -101,7 +97,10 @@ class Instrument:
         return await self._ask(query, text_in, options)
 
     async def query_values(self, query: str, **options: Unpack[CommandOptions]) -> list[float]:
-        """The numbers in the reply, split at `,` or `;`. 9.9e37 is infinity, and 9.91e37 is NaN.
+        """The numbers in the reply, split at commas, semicolons and tabs.
+
+        SCPI's 9.9e37 becomes infinity, as does any number from 9e37 up. But 9.91e37 becomes NaN, as
+        does any number between 9.905e37 and 1e38.
 
         Args:
             query: As for `query`.
@@ -147,49 +146,34 @@ class Instrument:
             errors.append(error)
         return errors
 
-    def _halt_if_settings_may_be_lost(self) -> None:
-        """Call this once on each connection but the first."""
-        if self._has_settings:
-            self.device.processor.halt(RESTARTED)
-            self._warn(RESTARTED)  # A poll goes on through a halt, and so meets no error.
-
-    def _warn(self, text: str) -> None:
-        logger.warning("%s: %s", self.device.processor.name, text)
-
-    async def _send(self, data: bytes, options: CommandOptions) -> None:
-        try:
-            await self.device.send(data, **_named(data, options))
-        except BaseException as error:
-            self._has_settings |= _may_have_been_written(error)
-            raise
-        self._has_settings = True
+    async def _send(self, message: Message, options: CommandOptions) -> None:
+        check = self._interlock.admit(message, options)
+        await self.device.send(message.data, before_write=check, **_named(message, options))
 
     async def _ask(self, query: str, parse: Callable[[Reply], T], options: CommandOptions) -> T:
-        message = message_of(query, self._terminator)
-        answer, resync = _Answer(self.device, self._probes, message, parse), self._probes.resync
+        message, may_be_written = message_of(query, self._terminator), False
+        check = self._interlock.admit(message, options)
+
+        def before_write() -> None:
+            nonlocal may_be_written
+            check()
+            may_be_written = True
+
+        answer = _Answer(self.device, self._probes, message, parse)
         try:
             await self.device.request(
-                message.data, accept=answer.take, **_named(message.data, options)
+                message.data,
+                accept=answer.take,
+                before_write=before_write,
+                **_named(message, options),
             )
         except BaseException as error:
-            if _may_have_been_written(error) and not self._was_held_back(resync, options):
+            if may_be_written:
                 self._note_unanswered(message, error)
             raise
-        self._has_settings |= message.has_command
         return answer.unwrap()
 
-    def _was_held_back(self, resync: object, options: CommandOptions) -> bool:
-        """Whether one resync has lasted for the whole call, and so kept its query from the wire.
-
-        A cancellation does not tell. If each made the probes old again, a caller who often gives up
-        would keep the resync from ever ending.
-        """
-        outer = current_command()
-        is_urgent = options.get("urgent") or (outer is not None and outer.is_urgent)
-        return resync is not None and resync is self._probes.resync and not is_urgent
-
     def _note_unanswered(self, message: Message, error: BaseException) -> None:
-        self._has_settings |= message.has_command
         self._probes.note_query_unanswered(is_probe=message.asks_identity)
         if not isinstance(error, CommandTimeoutError):
             return
@@ -237,6 +221,8 @@ class _Answer(Generic[T]):
     def _checked(self, reply: Reply) -> Reply:
         if reply.problem is not None:
             raise ValueError(reply.problem)
+        if reply == self._message.data:
+            raise ValueError(ECHOES)
         if reply.answers < (queries := self._message.queries):
             raise ValueError(
                 f"it answers only {reply.answers} of {queries} queries: check errors(), "
@@ -245,15 +231,7 @@ class _Answer(Generic[T]):
         return reply
 
 
-def _named(data: bytes, options: CommandOptions) -> CommandOptions:
+def _named(message: Message, options: CommandOptions) -> CommandOptions:
     """By its first header. What follows a header may be a password."""
-    return {
-        "name": data[:40].split()[0].decode("latin-1") if data[:40].strip() else None,
-        **options,
-    }
-
-
-def _may_have_been_written(error: BaseException) -> bool:
-    if isinstance(error, (RecoveryError, TypeError, ValueError)):
-        return False
-    return not isinstance(error, CommandError) or error.command is None or error.command.started
+    words = message.data[:40].split()
+    return {"name": words[0].decode("latin-1") if words else None, **options}

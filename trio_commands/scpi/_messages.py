@@ -34,10 +34,10 @@ def message_of(text: str, terminator: str) -> Message:
     return Message(text.encode("latin-1"), queries, queries < len(parts), asks_identity)
 
 
-def command_of(text: str, terminator: str) -> bytes:
+def command_of(text: str, terminator: str) -> Message:
     if (message := message_of(text, terminator)).queries:
         raise ValueError("this message has a query, whose reply would answer the next: use query()")
-    return message.data
+    return message
 
 
 def with_block(command: bytes, data: bytes | bytearray | memoryview) -> bytes:
