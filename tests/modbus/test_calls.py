@@ -1,18 +1,20 @@
 """What is the same in every mode: arguments, options, refusals, retries and hooks."""
 
+import array
 import pickle
+from contextlib import nullcontext
 
+import numpy
 import pytest
 import trio
 from trio.testing import assert_checkpoints
 
 from tests.modbus.units import MODES, Units
-from trio_commands import CommandError, CommandTimeoutError, Halted
+from trio_commands import CommandError, CommandTimeoutError, Halted, State
 from trio_commands.devices import TCP, ConnectionLost, Device
 from trio_commands.modbus import Bus, ModbusError, open_modbus
 from trio_commands.testing import Delay, Disconnect, Drop
 
-pytestmark = pytest.mark.usefixtures("caplog")
 READS = [
     ("read_coils", 0, 1),
     ("read_discrete_inputs", 0, 1),
@@ -124,6 +126,13 @@ async def test_a_unit_is_checked_when_it_is_made(units):
         ("request", 0, b""),
         ("request", 128, b""),
         ("request", 65, bytes(253)),
+        ("request", 65, [256]),
+        ("write_coils", 0, [1, 2]),
+        ("write_coils", 0, [ord("0"), ord("1")]),
+        ("write_coils", 0, [1, -1]),
+        ("write_coils", 0, numpy.ones((2, 2), bool)),
+        ("write_registers", 0, numpy.array([-1], numpy.int16)),
+        ("write_registers", 0, numpy.array([1.5])),
     ],
     ids=lambda what: str(what)[:40],
 )
@@ -134,6 +143,66 @@ async def test_a_bad_argument_is_a_value_error_and_nothing_is_sent(what):
     assert units.asked == []
 
 
+@pytest.mark.parametrize(
+    "what",
+    [
+        *((name, 0, {0: True, 1: False}) for name in ("write_coils", "write_registers")),
+        *((name, 0, {1, 0}) for name in ("write_coils", "write_registers")),
+        *((name, 0, "10") for name in ("write_coils", "write_registers")),
+        ("write_coils", 0, {0: True, 1: False}.keys()),
+        ("write_registers", 0, b"\1\2"),
+        ("write_registers", 0, bytearray(2)),
+        ("write_registers", 0, memoryview(b"\1\2")),
+        ("read_write_registers", 0, 1, 0, {5: 1}),
+        ("read_write_registers", 0, 1, 0, b"\1\2"),
+        ("request", 65, {5: 1}),
+        ("request", 65, "ab"),
+        ("request", 65, 2),
+    ],
+    ids=lambda what: f"{what[0]} {type(what[-1]).__name__}",
+)
+async def test_values_in_the_wrong_container_are_a_type_error_and_nothing_is_sent(what):
+    async with (units := Units("tcp")).open() as bus:
+        with pytest.raises(TypeError):
+            await call(bus.unit(1), what)
+    assert units.asked == []
+
+
+@pytest.mark.parametrize("size", [-1, 253, 1.0])
+async def test_a_reply_size_is_checked(size):
+    async with Units("tcp").open() as bus:
+        with pytest.raises(ValueError, match="reply_size"):
+            await bus.unit(1).request(65, b"", reply_size=size)
+
+
+@pytest.mark.parametrize("kind", [numpy.uint8, numpy.int8, numpy.uint16, numpy.int64])
+async def test_numpys_integers_and_arrays_are_accepted_everywhere(units, kind):
+    one, most = kind(1), kind(125)  # Twice `most` overflows the smallest kinds.
+    async with units.open(read_retries=one) as bus:
+        unit = bus.unit(one)
+        await unit.write_registers(one, numpy.array([5, 6], kind))
+        await unit.write_register(kind(3), kind(7))
+        await unit.write_struct(kind(4), "h", kind(8))
+        assert await unit.read_holding_registers(one, most) == [5, 6, 7, 8, *range(5, 126)]
+        assert await unit.read_input_registers(most, most) == [*range(125, 250)]
+        await unit.write_coils(kind(0), numpy.array([True, False]))
+        await unit.write_coils(kind(2), list(numpy.array([False, True])))
+        await unit.write_coils(kind(4), numpy.array([0, 1], kind))
+        await unit.write_coil(kind(6), numpy.True_)
+        assert await unit.read_coils(kind(0), most) == [1, 0, 0, 1, 0, 1, 1] + [0] * 118
+        data = numpy.array([0, 1, 0, 1], kind)
+        assert await unit.request(kind(3), data, reply_size=kind(3)) == b"\2\0\5"
+    assert type(unit.address) is int
+
+
+async def test_values_may_come_from_any_ordered_iterable(units):
+    async with units.open() as bus:
+        await bus.unit(1).write_registers(0, {"low": 5, "high": 6}.values())
+        await bus.unit(1).write_registers(2, array.array("H", [700]))
+        await bus.unit(1).write_coils(0, (n == 1 for n in range(2)))
+    assert (units.registers[1], units.coils[1]) == ({0: 5, 1: 6, 2: 700}, {0: 0, 1: 1})
+
+
 async def test_a_refusal_gives_the_unit_the_request_and_the_meaning(units):
     async with units.open() as bus:
         began = trio.current_time()
@@ -141,6 +210,9 @@ async def test_a_refusal_gives_the_unit_the_request_and_the_meaning(units):
             await bus.unit(2).read_holding_registers(60000, 3)
         units.script = [["02 86 63"]]
         with pytest.raises(ModbusError, match="code 99: the standard has no such code"):
+            await bus.unit(2).write_register(1, 1)
+        units.script = [["02 86 07"]]
+        with pytest.raises(ModbusError, match=r"code 7: .*negative acknowledge"):
             await bus.unit(2).write_register(1, 1)
         assert await bus.unit(2).read_holding_registers(7, 1) == [7]
         assert trio.current_time() - began <= 0.05
@@ -168,7 +240,7 @@ async def test_reads_pass_a_halt_and_writes_do_not(units):
 
 @pytest.mark.parametrize("what", READS + WRITES, ids=lambda what: what[0])
 async def test_only_reads_are_tried_again(units, what):
-    async with units.open(read_retries=2) as bus:
+    async with units.open(read_retries=2, echo=False) as bus:
         with pytest.raises(CommandTimeoutError, match=r"of unit 9.* watchdog of 0.5 s"):
             await call(bus.unit(9), what, watchdog=0.5)
     assert len(units.asked) == (3 if what in READS else 1)
@@ -180,7 +252,7 @@ async def test_a_retry_gives_the_value(units):
         assert await bus.unit(1).read_holding_registers(7, 1) == [7]
 
 
-async def test_only_a_watchdog_on_an_ordinary_read_brings_a_retry(units):
+async def test_an_urgent_read_a_refusal_and_a_missed_turn_bring_no_retry(units, caplog):
     async with units.open(read_retries=2, on_close=lambda bus: None) as bus:
         with pytest.raises(CommandTimeoutError):
             await bus.unit(9).read_coils(0, 1, urgent=True)
@@ -190,7 +262,7 @@ async def test_only_a_watchdog_on_an_ordinary_read_brings_a_retry(units):
             await bus.unit(1).read_coils(60000, 1)
         units.wire.inject(Disconnect())
         with pytest.raises(ConnectionLost):
-            await bus.unit(1).read_coils(0, 1)
+            await bus.unit(1).read_coils(0, 1, urgent=True)
         bus.device.processor.pause()
         began = trio.current_time()
         with pytest.raises(CommandTimeoutError):
@@ -212,6 +284,38 @@ async def test_a_retry_does_not_replace_a_newer_call_with_its_key(units):
     assert values == [8, 7]
 
 
+async def test_a_retry_preempts_nothing(units):
+    async def linger():
+        await trio.sleep(0.5)
+        others.append(await processor.enqueue(trio.sleep, 1, watchdog=2))
+
+    others = []
+    units.wire.inject(Drop())
+    async with units.open(watchdog=1, read_retries=1) as bus, trio.open_nursery() as nursery:
+        processor = bus.device.processor
+        nursery.start_soon(linger)
+        assert await bus.unit(1).read_holding_registers(7, 1, preempt=True) == [7]
+        assert others[0].state is State.FINISHED
+
+
+@pytest.mark.parametrize("what", READS + WRITES, ids=lambda what: what[0])
+async def test_after_a_lost_connection_only_reads_are_tried_again(units, what, caplog):
+    units.wire.inject(Disconnect())
+    async with units.open(read_retries=1, echo=False) as bus:
+        with nullcontext() if what in READS else pytest.raises(ConnectionLost):
+            await call(bus.unit(1), what)
+    assert len(units.asked) == (2 if what in READS else 1)
+
+
+async def test_retries_after_lost_connections_come_to_an_end(units, caplog):
+    for _ in range(9):
+        units.wire.inject(Disconnect())
+    async with units.open(read_retries=2) as bus:
+        with pytest.raises(ConnectionLost):
+            await bus.unit(1).read_coils(0, 1)
+    assert len(units.asked) == 3
+
+
 async def test_a_units_options_are_the_defaults_of_its_calls(units):
     async with units.open() as bus:
         unit = bus.unit(9, watchdog=0.25, name="meter")
@@ -230,7 +334,7 @@ async def test_hooks_are_given_the_bus(units):
     assert given == [bus, bus]
 
 
-async def test_on_close_stops_a_unit_behind_a_dead_one(units):
+async def test_on_close_stops_a_unit_behind_a_dead_one(units, caplog):
     stops = [lambda bus, n=n: bus.unit(n).write_coil(0, False) for n in (9, 1)]
     with pytest.raises(CommandTimeoutError, match="unit 9"):
         async with units.open(on_close=stops) as bus:

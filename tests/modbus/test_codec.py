@@ -138,6 +138,11 @@ def test_no_frame_with_a_wrong_bit_gives_another_message(envelope):
         assert found == [] or (envelope is Ascii and found[0].upper() == frame)
 
 
+@pytest.mark.parametrize("frame", [b":\r\n", b":00\r\n", b":01FF\r\n"])
+def test_an_ascii_frame_with_a_right_sum_but_no_message_is_noise(frame):
+    assert list(Ascii().framing.decoder().feed(frame)) == []
+
+
 @pytest.mark.parametrize("mode", MODES)
 @given(st.lists(st.binary() | st.sampled_from([b":", b"\r\n", b"00", b"\0\0\0", bytes(600)])))
 def test_noise_raises_nothing_and_is_not_kept(mode, pieces):

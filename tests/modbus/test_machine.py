@@ -8,11 +8,10 @@ import trio
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from tests.modbus.units import MODES, Units, wrap
+from tests.modbus.units import MODES, VENDORS, Units, wrap
 from trio_commands import CommandError
 from trio_commands.testing import Corrupt, Delay, Split, TrioStateMachine, faults, initialize, rule
 
-pytestmark = pytest.mark.usefixtures("caplog")
 addresses = st.sampled_from([1, 1, 2, 9])  # There is no unit 9.
 manners = st.sampled_from([{}, {}, {"urgent": True}, {"watchdog": 0.2}])
 patience = st.sampled_from([0, 0.01, 0.5, 100, 100, 100])
@@ -32,15 +31,19 @@ class BusMachine(TrioStateMachine):
         mode=st.sampled_from(MODES),
         echo=st.sampled_from(["none", "none", "declared", "undeclared"]),
         retries=st.integers(0, 1),
+        concurrency=st.sampled_from([1, 4]),
     )
-    async def open(self, mode, echo, retries):
+    async def open(self, mode, echo, retries, concurrency):
         echo = "none" if mode == "tcp" else echo
         self.units = Units(mode, echo=echo != "none", gateway=True)
         self.numbers, self.can_work = itertools.count(100, 61), echo != "undeclared"
+        self.urgent_writes = set()
         # TCP has no checksum, and an echo that is held up for a watchdog looks like no echo.
         self.undetectable = Corrupt if mode == "tcp" else () if self.can_work else (Delay, Split)
         # Delays add up behind each other, and their sum must keep the promise of `lost_after`.
-        options = {"concurrency": 4} if mode == "tcp" else {"baudrate": 9600, "lost_after": 40}
+        options = (
+            {"concurrency": concurrency} if mode == "tcp" else {"baudrate": 9600, "lost_after": 40}
+        )
         options |= {"echo": True} if echo == "declared" else {}
         self.bus = await self.nursery.start(self.own, options | {"read_retries": retries})
 
@@ -64,18 +67,34 @@ class BusMachine(TrioStateMachine):
 
         self.start(call, seconds)
 
-    @rule(unit=addresses, is_single=st.booleans(), options=manners, seconds=patience)
+    @rule(unit=addresses | st.just(0), is_single=st.booleans(), options=manners, seconds=patience)
     def write(self, unit, is_single, options, seconds):
         async def call(number):
             target, at = self.bus.unit(unit, **options), 50000 + number % 9000
+            self.urgent_writes |= {number} if "urgent" in options else set()
             await (
                 target.write_register(at, number)
                 if is_single
                 else target.write_registers(at, [number])
             )
-            assert self.units.registers[unit].get(at) == number
+            is_unconfirmed = unit == 0 or ("urgent" in options and not self.can_work)
+            assert is_unconfirmed or self.units.registers[unit].get(at) == number
 
         self.start(call, seconds)
+
+    @rule(unit=addresses, times=st.integers(1, 3), options=manners, seconds=patience)
+    def ask_the_vendors_function(self, unit, times, options, seconds):
+        async def call(number):
+            data, reply = number.to_bytes(2), (bytes([VENDORS]) + number.to_bytes(2)) * times
+            target = self.bus.unit(unit, read_only=True, **options)
+            told = await target.request(VENDORS, data + times.to_bytes(2), reply_size=3 * times - 1)
+            assert unit != 9 and told == reply[1:]
+
+        self.start(call, seconds)
+
+    @rule()
+    def acknowledge_first(self):
+        self.units.acknowledges_next = True
 
     @rule(fault=faults(max_seconds=1.5, dirty=True))
     def spoil(self, fault):
@@ -90,12 +109,21 @@ class BusMachine(TrioStateMachine):
     async def wait(self, seconds):
         await trio.sleep(seconds)
 
+    def check_the_order_of_writes(self):
+        """None is sent twice, and none after an urgent write to its unit that was called later."""
+        bodies = [body for body in self.units.asked if body[1] in (6, 16)]
+        writes = [(body[0], int.from_bytes(body[-2:])) for body in bodies]
+        assert len(writes) == len(set(writes))
+        for (unit, number), (next_unit, next_number) in itertools.combinations(writes, 2):
+            is_overtaking = number in self.urgent_writes and next_number not in self.urgent_writes
+            if is_overtaking and (unit == next_unit or 0 in (unit, next_unit)):
+                assert next_number > number
+
     async def teardown(self):
         if not hasattr(self, "bus"):
             return
-        writes = [body for body in self.units.asked if body[1] != 3]
-        assert len(writes) == len(set(writes))
         await trio.sleep(200)
+        self.check_the_order_of_writes()
         for _ in range(100 * self.can_work):  # These use up the faults that are left.
             with suppress(CommandError):
                 assert await self.bus.unit(1).read_holding_registers(7, 1) == [7]
@@ -104,5 +132,5 @@ class BusMachine(TrioStateMachine):
         assert not self.can_work
 
 
-TestBus = BusMachine.TestCase
+TestBus = pytest.mark.usefixtures("caplog")(BusMachine.TestCase)
 TestBus.settings = settings(stateful_step_count=25)

@@ -1,7 +1,8 @@
 """Every function, against the servers of pymodbus and libmodbus."""
 
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from ctypes.util import find_library
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import trio
 
 from simulators import HOST, child
 from simulators.rs485 import pty
+from tests.modbus.units import Units
 from trio_commands import CommandTimeoutError
 from trio_commands.devices import TCP, Serial
 from trio_commands.modbus import ModbusError, open_modbus
@@ -96,6 +98,22 @@ async def test_on_a_serial_port(mode, server):
         await use_every_function(bus.unit(1))
         await bus.unit(0).write_register(7, 42, delay_before_next=0.3)
         assert await bus.unit(1).read_holding_registers(7, 1) == [42]
+
+
+async def test_read_retries_cover_a_server_that_hangs_up_after_each_reply(caplog):
+    async def answer_once(stream):
+        with suppress(trio.BrokenResourceError):
+            if request := await stream.receive_some():
+                await stream.send_all(*units.respond(request))
+
+    units = Units("tcp")
+    async with trio.open_nursery() as nursery:
+        [listener] = await nursery.start(partial(trio.serve_tcp, answer_once, 0, host=HOST))
+        address = TCP(*listener.socket.getsockname())
+        async with open_modbus(address, watchdog=30, read_retries=2) as bus:
+            for at in range(6):
+                assert await bus.unit(1).read_holding_registers(at, 1) == [at]
+        nursery.cancel_scope.cancel()
 
 
 @needs_libmodbus

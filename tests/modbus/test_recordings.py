@@ -11,8 +11,6 @@ from trio_commands import CommandError
 from trio_commands.modbus import open_modbus
 from trio_commands.testing import FakeDevice, Split, explore, faults
 
-pytestmark = pytest.mark.usefixtures("caplog")
-
 
 async def run_the_pump(connect, mode, readings, **options):
     async def stop(bus):
@@ -44,7 +42,7 @@ def test_a_recording_answers_as_the_bus_did(recording):
     assert [request[2:] for request in fake.received] == [request[2:] for request in sent]
 
 
-def test_under_explore_no_value_is_wrong_and_the_stop_goes_last(recording):
+def test_under_explore_no_value_is_wrong_and_the_stop_goes_last(recording, caplog):
     async def scenario(trial):
         fake, readings = FakeDevice.replaying(path, **options), {}
         trial.inject_faults(fake, faults(max_seconds=1.4))

@@ -9,11 +9,10 @@ from tests.modbus.test_calls import call
 from tests.modbus.units import MBAP, MODES, SERIAL_MODES, Units, wrap
 from trio_commands import CommandTimeoutError
 from trio_commands.devices import FramingError
-from trio_commands.modbus import open_modbus
+from trio_commands.modbus import ModbusError, open_modbus
 from trio_commands.modbus._envelopes import Tcp
 from trio_commands.testing import Delay, FakeDevice, Noise, Split
 
-pytestmark = pytest.mark.usefixtures("caplog")
 READ = "read_holding_registers", 7, 1
 MISFITS = [
     (READ, "02 03 02 0001"),  # The unit.
@@ -41,16 +40,16 @@ MISFITS = [
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(("what", "reply"), MISFITS)
-async def test_a_reply_that_does_not_fit_is_never_believed(mode, what, reply):
+async def test_a_reply_that_does_not_fit_is_never_believed(mode, what, reply, caplog):
     (units := Units(mode)).script = [[reply]]
-    async with units.open() as bus:
+    async with units.open(echo=False) as bus:
         with pytest.raises(FramingError if mode == "tcp" else CommandTimeoutError):
             await call(bus.unit(1), what)
         assert await call(bus.unit(1), READ) == [7]
 
 
 @pytest.mark.parametrize("mode", SERIAL_MODES)
-async def test_on_a_serial_line_the_reply_is_found_behind_frames_that_do_not_fit(mode):
+async def test_on_a_serial_line_the_reply_is_found_behind_frames_that_do_not_fit(mode, caplog):
     async with (units := Units(mode)).open() as bus:
         for misfit in [reply for what, reply in MISFITS if what == READ]:
             units.script = [[misfit, "01 03 02 002a"]]
@@ -87,7 +86,7 @@ def test_ids_are_far_apart_and_come_again_only_after_all_the_others():
 
 
 @pytest.mark.parametrize("error", [-1, 1])
-async def test_a_gateway_that_miscounts_gives_no_neighbours_value(error):
+async def test_a_gateway_that_miscounts_gives_no_neighbours_value(error, caplog):
     def respond(request):
         id = (int.from_bytes(request[:2]) + error) % 65536
         return wrap("tcp", b"\1\3\2" + request[8:10], id.to_bytes(2))
@@ -103,10 +102,25 @@ async def test_a_gateway_that_miscounts_gives_no_neighbours_value(error):
                 nursery.start_soon(read, address)
 
 
+async def test_a_server_that_always_answers_with_id_0_is_named_and_not_believed(caplog):
+    server = FakeDevice(lambda request: wrap("tcp", b"\1\3\2\0\7", id=b"\0\0"), MBAP)
+    async with open_modbus(server.connect, mode="tcp") as bus:
+        with pytest.raises(CommandTimeoutError, match="does not return our transaction id"):
+            await call(bus.unit(1), READ)
+
+
+async def test_on_tcp_code_5_is_the_answer_at_once_since_the_id_keeps_a_later_reply_apart():
+    (units := Units("tcp")).script = [["01 83 05"]]
+    async with units.open() as bus:
+        with pytest.raises(ModbusError, match="code 5"):
+            await call(bus.unit(1), READ)
+        assert trio.current_time() == units.times[0]
+
+
 @pytest.mark.parametrize(
     "stray", [b"Q", b"www.example.com", b"\xaa\x55\r\n", *(bytes(n) for n in range(1, 10))]
 )
-async def test_a_gateways_heartbeat_fails_no_request(stray):
+async def test_a_gateways_heartbeat_fails_no_request(stray, caplog):
     async with (units := Units("tcp")).open() as bus:
         for pause in (0, 0.01, 1):
             units.wire.emit_bytes(stray)
@@ -126,7 +140,7 @@ async def test_a_reply_may_stall_anywhere(mode):
             assert await bus.unit(1).read_holding_registers(0, len(values)) == values
 
 
-async def test_on_tcp_a_stall_before_values_that_look_like_a_frame_needs_a_longer_gap():
+async def test_on_tcp_a_stall_before_values_that_look_like_a_frame_needs_a_longer_gap(caplog):
     units, values = Units("tcp"), [5, 0, 2, 7, 9]
     units.registers[1].update(enumerate(values))
     for _ in range(2):

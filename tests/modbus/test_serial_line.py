@@ -1,7 +1,8 @@
-"""RTU and ASCII: time on the wire, broadcasts, and adapters that echo."""
+"""RTU and ASCII: time on the wire, the ends of frames, slow replies, and broadcasts."""
 
 import os
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import trio
@@ -9,15 +10,11 @@ from pytest import approx
 
 from tests.devices.wires import needs_pty
 from tests.modbus.test_calls import READS, call
-from tests.modbus.units import REQUESTS, SERIAL_MODES, Units, with_crc, wrap
+from tests.modbus.units import SERIAL_MODES, Units, with_crc, wrap
 from trio_commands import CommandError, CommandTimeoutError
-from trio_commands.devices import FramingError, Serial
-from trio_commands.modbus import open_modbus
-from trio_commands.testing import Corrupt, Delay, FakeDevice, Noise
-
-pytestmark = pytest.mark.usefixtures("caplog")
-READ_0 = bytes.fromhex("01 03 0000 0001")
-REPEATED = [("write_coil", 7, True), ("write_register", 7, 42), ("mask_write_register", 7, 1, 2)]
+from trio_commands.devices import Serial, Sized
+from trio_commands.modbus import ModbusError, open_modbus
+from trio_commands.testing import Delay, FakeDevice, Split
 
 
 @pytest.fixture(params=SERIAL_MODES)
@@ -114,15 +111,95 @@ async def test_a_dead_unit_leaves_the_others_most_of_the_bus(units):
     assert set(values) == {7} and len(values) > 850
 
 
-@pytest.mark.parametrize("function", [7, 8, 11, 24, 43])
-async def test_rtu_alone_refuses_a_function_whose_reply_has_no_count(function):
-    async with (units := Units("rtu")).open() as bus:
-        with pytest.raises(ValueError, match="no count of bytes"):
-            await bus.unit(1).request(function, b"")
-    assert units.asked == []
-    (units := Units("ascii")).script = [[f"01 {function:02x} 6d"]]
+# Code 5, "acknowledge"
+
+
+@pytest.mark.parametrize("options", [{}, {"urgent": True}])
+async def test_after_code_5_the_call_gives_the_real_reply(units, options, caplog):
+    units.script = [["01 83 05", "01 03 02 002a"]]
+    units.wire.inject(Split(len(wrap(units.mode, b"\1\x83\5")), 0.3))
     async with units.open() as bus:
-        assert await bus.unit(1).request(function, b"") == b"\x6d"
+        assert await bus.unit(1).read_holding_registers(7, 1, **options) == [42]
+        assert trio.current_time() - units.times[0] == approx(0.3)
+        assert await bus.unit(1).read_holding_registers(8, 1) == [8]
+
+
+@pytest.mark.parametrize(("real_reply", "next_at"), [(["01 03 02 002a"], 2), ([], 3)])
+async def test_without_that_reply_in_time_code_5_is_the_answer(units, real_reply, next_at, caplog):
+    units.script = [["01 83 05", *real_reply]]
+    units.wire.inject(Split(len(wrap(units.mode, b"\1\x83\5")), 2) if real_reply else None)
+    async with units.open(read_retries=2) as bus:
+        with pytest.raises(ModbusError) as caught:
+            await bus.unit(1).read_holding_registers(7, 1)
+        assert (caught.value.code, trio.current_time() - units.times[0]) == (5, approx(1))
+        assert await bus.unit(1).read_holding_registers(8, 1) == [8]
+    assert units.times[1] - units.times[0] == approx(next_at)
+
+
+# The end of an RTU reply
+
+
+def answering(*replies):
+    """A unit that takes whatever is written at once for one request."""
+    frames = iter(with_crc(bytes.fromhex(reply)) for reply in replies)
+    return FakeDevice(lambda request: next(frames), Sized(len))
+
+
+@pytest.mark.parametrize(
+    ("function", "data", "reply"),
+    [
+        (7, "", "6d"),
+        (8, "0000 a537", "0000 a537"),
+        (8, "0000 0102 0304 0506", "0000 0102 0304 0506"),
+        (8, "000b 0000", "000b 0108"),
+        (11, "", "ffff 0108"),
+        (12, "", "08 0000 0108 0121 2000"),
+        (24, "04de", "0006 0002 01b8 1284"),
+        (24, "04de", "0002 0000"),
+        (43, "0e 01 00", "0e 01 01 00 00 03  00 04 41434d45  01 00  02 02 5631"),
+        (43, "0e 04 05", "0e 04 81 00 00 00"),
+    ],
+)
+async def test_the_replies_of_the_standard_need_no_size(function, data, reply):
+    size = len(expected := bytes.fromhex(reply)) + 4
+    unit = answering(*[f"01 {function:02x} {reply}"] * size)
+    async with open_modbus(unit.connect, mode="rtu", echo=False) as bus:
+        for at in range(1, size):
+            unit.inject(Split(at, 0.01))
+            assert await bus.unit(1).request(function, bytes.fromhex(data)) == expected
+
+
+async def test_a_vendors_reply_needs_reply_size_and_the_error_says_so():
+    pzem = answering("01 42", "01 42", "01 c2 04")
+    async with open_modbus(pzem.connect, mode="rtu", echo=False) as bus:
+        with pytest.raises(CommandTimeoutError, match="give reply_size="):
+            await bus.unit(1).request(0x42, b"")
+        assert await bus.unit(1).request(0x42, b"", reply_size=0) == b""
+        with pytest.raises(ModbusError):
+            await bus.unit(1).request(0x42, b"", reply_size=0)
+
+
+async def test_a_crc_that_fits_one_byte_early_does_not_end_the_reply():
+    data = with_crc(b"\1\x41\7")[2:4]  # So the frame ends in the rest of that CRC, and a zero.
+    unit = answering(f"01 41 {data.hex()}")
+    unit.inject(Split(5, 0.3))
+    async with open_modbus(unit.connect, mode="rtu", echo=False) as bus:
+        assert await bus.unit(1).request(0x41, b"", reply_size=2) == data
+
+
+async def test_a_reply_size_holds_only_for_its_own_request():
+    async def ask(data, **size):
+        assert await bus.unit(1).request(6, data, **size) == data
+
+    unit = answering("01 06 0007 00000001", "01 06 0007 000002", "01 06 0007 0003")
+    unit.inject(Delay(0.5))
+    async with open_modbus(unit.connect, mode="rtu", echo=False) as bus:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(partial(ask, b"\0\7\0\0\0\1", reply_size=6))
+            await trio.sleep(0.1)
+            nursery.start_soon(partial(ask, b"\0\7\0\0\2", reply_size=5))
+            await trio.sleep(0.1)
+            await bus.unit(1).write_register(7, 3)
 
 
 # Broadcasts
@@ -156,150 +233,3 @@ async def test_a_broadcast_takes_only_writes(units):
             with pytest.raises(ValueError, match="broadcast"):
                 await call(bus.unit(0), what)
     assert units.asked == []
-
-
-# Echoes
-
-
-@pytest.mark.parametrize("what", REPEATED)
-@pytest.mark.parametrize("address", [1, 9])
-async def test_an_undeclared_echo_is_an_error_that_names_the_cure(mode, what, address):
-    async with Units(mode, echo=True).open() as bus:
-        for _ in range(2):
-            with pytest.raises(FramingError, match="echo=True"):
-                await call(bus.unit(address), what)
-
-
-async def test_with_a_declared_echo_a_dead_unit_times_out_and_nothing_more_is_read(mode):
-    async with (units := Units(mode, echo=True)).open(echo=True) as bus:
-        await bus.unit(1).write_register(7, 42)
-        await bus.unit(0).write_register(7, 42)
-        with pytest.raises(CommandTimeoutError):
-            await bus.unit(9).write_register(7, 42)
-    assert len(units.asked) == 3
-
-
-@pytest.mark.parametrize("answer", [["01 03 02 0000"], ["01 83 02"], []])
-async def test_the_first_write_is_followed_by_a_read_whose_answer_does_not_matter(units, answer):
-    units.script = [["01 06 0007 002a"], answer]
-    async with units.open() as bus:
-        for _ in range(2):
-            await bus.unit(1).write_register(7, 42)
-    assert [body == READ_0 for body in units.asked] == [False, True, False]
-
-
-async def test_no_such_read_is_needed_after_any_read_or_with_echo_given(units):
-    async with units.open() as bus:
-        await bus.unit(2).read_input_registers(5000, 2)
-        await bus.unit(1).write_register(7, 42)
-    async with units.open(echo=False) as bus:
-        await bus.unit(1).write_register(7, 42)
-    async with units.open() as bus:
-        await bus.unit(1).write_registers(7, [42])  # Its reply is shorter than the request.
-    assert len(units.asked) == 4
-
-
-async def test_that_read_does_not_replace_a_newer_write_with_the_same_key(units):
-    units.wire.inject(Delay(0.5))
-    async with units.open() as bus, trio.open_nursery() as nursery:
-        setpoint = bus.unit(1, key="setpoint")
-        for value in (1, 2, 3):
-            nursery.start_soon(
-                bus.unit(2).read_coils if value == 2 else setpoint.write_register, 7, value
-            )
-            await trio.sleep(0.1)
-    assert units.registers[1] == {7: 3}
-
-
-async def test_that_read_passes_a_halt_like_any_other(units):
-    async with units.open(9600) as bus, trio.open_nursery() as nursery:
-        nursery.start_soon(bus.unit(1).write_register, 7, 42)
-        while not units.asked:
-            await trio.sleep(0.001)
-        await trio.sleep(0.001)
-        bus.device.processor.halt("stop")
-    assert units.asked[1] == READ_0
-
-
-async def test_if_that_read_gets_no_turn_the_write_is_not_believed(mode):
-    async with (units := Units(mode, echo=True)).open(delay_before_next=1) as bus:
-        with pytest.raises(CommandTimeoutError):
-            await bus.unit(9).write_register(7, 42, start_within=0.5)
-    assert len(units.asked) == 1
-
-
-@pytest.mark.parametrize("address", [0, 7, 0x0100, 0x0200, 0x0300, 0x0400, 0x0500, 0x9C40])
-@pytest.mark.parametrize("count", [1, 2, 20])
-@pytest.mark.parametrize("glitch", [b"", b"\0"])
-async def test_no_read_hides_an_echo_or_takes_it_for_a_value(address, count, glitch):
-    """A driver that lets go of the line often adds a zero, and that keeps a CRC right."""
-    units = Units("rtu", echo=True)
-    async with units.open() as bus:
-        for name, value in ("read_holding_registers", int), ("read_coils", lambda _: False):
-            units.wire.inject(Noise(glitch))
-            with suppress(FramingError):
-                values = await call(bus.unit(1), (name, address, count))
-                assert values == [value(address + n) for n in range(count)]
-        with pytest.raises(FramingError, match="echo=True"):
-            await bus.unit(9).write_register(7, 42)
-
-
-async def test_an_echo_that_was_taken_for_a_reply_shifts_no_later_read():
-    """The first seven bytes of this request are a good reply."""
-    [(unit, address), *_] = [
-        (unit, address)
-        for unit in range(1, 248)
-        for address in range(0x0200, 0x0300)
-        if with_crc(bytes([unit, 3, *address.to_bytes(2), 0]))[5] == 1
-    ]
-    units = Units("rtu", alive=[unit], echo=True)
-    for seconds in (0.1, 0.3, 0.5):
-        units.wire.inject(Delay(seconds))
-    async with units.open() as bus:
-        for at in (address, 7, 8):
-            with pytest.raises(FramingError, match="echo=True"):
-                await bus.unit(unit).read_holding_registers(at, 1)
-
-
-async def test_a_damaged_echo_is_not_silence(units):
-    adapter = FakeDevice(bytes, REQUESTS[units.mode])
-    adapter.inject(None)
-    adapter.inject(Corrupt(4))
-    units.wire = adapter
-    async with units.open() as bus:
-        for _ in range(2):
-            with pytest.raises(FramingError, match="echo=True"):
-                await bus.unit(9).write_register(7, 42)
-
-
-async def test_an_echo_that_comes_too_late_for_its_own_write_still_counts_for_the_next(units):
-    units.wire = FakeDevice(bytes, REQUESTS[units.mode])
-    units.wire.inject(None)
-    units.wire.inject(Delay(1.5))
-    async with units.open() as bus:
-        await bus.unit(9).write_register(7, 42)  # So far, the bytes are those of a live unit.
-        with pytest.raises(FramingError, match="echo=True"):
-            await bus.unit(9).write_register(7, 42)
-
-
-@pytest.mark.parametrize("options", [{}, {"urgent": True}])
-async def test_a_link_that_is_down_is_not_silence(mode, options):
-    async with (units := Units(mode, echo=True)).open(delay_before_next=0.5) as bus:
-        async with trio.open_nursery() as nursery:
-
-            @nursery.start_soon
-            async def unplug():
-                await trio.sleep(0.2)
-                units.wire.power_off()
-
-            with pytest.raises(CommandError):
-                await bus.unit(9).write_register(7, 42, **options)
-    assert len(units.asked) == 1
-
-
-async def test_on_a_noisy_bus_writes_succeed_but_only_a_clean_read_ends_the_doubt(units):
-    async with units.open() as bus:
-        units.wire.inject(Noise(b"\0\0"), when=wrap(units.mode, READ_0).__eq__)
-        for value in range(3):
-            await bus.unit(1).write_register(7, value)
-    assert [body[1] for body in units.asked] == [6, 3, 6, 3, 6]

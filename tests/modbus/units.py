@@ -12,6 +12,7 @@ from trio_commands.testing import FakeDevice
 
 MODES = ["tcp", "rtu", "ascii"]
 SERIAL_MODES = MODES[1:]
+VENDORS = 0x41  # Its reply is the code and two bytes, as often as the fourth byte says.
 MBAP = Sized(lambda buffer: 6 + int.from_bytes(buffer[4:6]) if len(buffer) >= 6 else None)
 
 
@@ -58,6 +59,7 @@ class Units:
         self.registers, self.coils = defaultdict(dict), defaultdict(dict)
         self.asked, self.times = [], []  # The body of each request, and when it came.
         self.script = []  # Lists of bodies in hexadecimal, to send in place of the next replies.
+        self.acknowledges_next = False  # Whether code 5 comes before the next reply.
         self.wire = FakeDevice(self.respond, REQUESTS[mode], **options)
 
     def port(self, baudrate):
@@ -76,12 +78,18 @@ class Units:
         self.times.append(trio.current_time())
         if self.script:
             return [wrap(self.mode, bytes.fromhex(each), frame[:2]) for each in self.script.pop(0)]
-        if body[0] in self.alive:
-            return wrap(self.mode, body[:1] + self.serve(body[0], body[1:]), frame[:2])
-        return None
+        if body[0] not in self.alive:
+            return None
+        messages = [self.serve(body[0], body[1:])]
+        if self.acknowledges_next:
+            messages.insert(0, bytes([body[1] | 0x80, 5]))
+            self.acknowledges_next = False
+        return [wrap(self.mode, body[:1] + message, frame[:2]) for message in messages]
 
     def serve(self, unit, message):
         function, registers, coils = message[0], self.registers[unit], self.coils[unit]
+        if function == VENDORS:
+            return message[:3] * message[4]
         if function not in (1, 2, 3, 4, 5, 6, 15, 16):
             return bytes([function | 0x80, 1])
         address, number = struct.unpack_from(">HH", message, 1)

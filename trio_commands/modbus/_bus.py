@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import cache
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from functools import partial
+from math import inf
 from typing import Any, Literal, Unpack
 
 from trio_commands import CommandOptions
@@ -18,8 +19,11 @@ from trio_commands.devices import (
     Tagged,
     open_device,
 )
+from trio_commands.modbus._echoes import DoubtedLine
 from trio_commands.modbus._envelopes import Ascii, Rtu, Tcp
+from trio_commands.modbus._functions import whole_number
 from trio_commands.modbus._lines import Line, SerialLine, TcpLine
+from trio_commands.modbus._overtaking import WriteOrder
 from trio_commands.modbus._unit import BusSettings, Unit
 
 LEAST_LOST_AFTER = 3.0
@@ -56,8 +60,7 @@ class Bus:
         Raises:
             ValueError: `address` or `word_order` is out of range.
         """
-        if not (isinstance(address, int) and 0 <= address <= 255):
-            raise ValueError(f"a unit's address must be from 0 to 255, not {address!r}")
+        address = whole_number("a unit's address", address, 0, 255)
         if word_order not in ("big", "little"):
             raise ValueError(f'word_order must be "big" or "little", not {word_order!r}')
         if unknown := options.keys() - CommandOptions.__optional_keys__:
@@ -66,6 +69,7 @@ class Bus:
 
 
 Hook = Callable[[Bus], object]
+LineMaker = Callable[[Device], Line]
 
 
 def open_modbus(
@@ -75,7 +79,7 @@ def open_modbus(
     watchdog: float = 1,
     lost_after: float | None = None,
     read_retries: int = 0,
-    on_connect: Hook | None = None,
+    on_connect: Hook | Sequence[Hook] | None = None,
     on_close: Hook | Sequence[Hook] | None = None,
     **options: Unpack[DeviceOptions],
 ) -> AbstractAsyncContextManager[Bus]:
@@ -90,8 +94,8 @@ def open_modbus(
             volts, amps = await bus.unit(1).read_struct(0, "ff", input=True)
 
     In RTU and ASCII, an urgent call waits up to one watchdog for the wire, unless it gives
-    `start_within`. Unless `echo` is given, the first write may be followed by a read of register 0,
-    which shows whether the adapter echoes.
+    `start_within`. Unless `echo` is given, a first write that comes before any read is preceded by
+    a read of register 0, which shows whether the adapter echoes.
 
     Args:
         connect: As for `open_device`.
@@ -102,8 +106,8 @@ def open_modbus(
         lost_after: In RTU and ASCII, your promise that no reply begins later than this. A later
             one can answer the next read of the same size. By default three watchdogs, or 3 s if
             that is more.
-        read_retries: How often a read that passed its watchdog is tried again, unless it is urgent.
-            No write is ever sent twice.
+        read_retries: How often a read is tried again after it has passed its watchdog or lost its
+            connection, unless it is urgent. No write is ever sent twice.
         on_connect: As for `open_device`, but it is given the bus.
         on_close: As for `open_device`, but it is given the bus. List one function for each unit.
         options: See `DeviceOptions`. `concurrency` is 1 unless given, since many PLCs take no
@@ -113,29 +117,20 @@ def open_modbus(
         ValueError: `mode` is needed or unknown, or the arguments do not fit together.
         Exception: As for `open_device`.
     """
-    if not (isinstance(read_retries, int) and read_retries >= 0):
-        raise ValueError(f"read_retries must be a whole number from 0, not {read_retries!r}")
+
+    def make_bus(device: Device) -> Bus:
+        return Bus(BusSettings(device, make_line(device), WriteOrder(device), watchdog, retries))
+
+    retries = whole_number("read_retries", read_retries, 0, inf)
     mode = mode or _usual_mode(connect)
     if mode == "tcp":
-        line, settings = _tcp_line()
+        make_line, settings = _tcp_line()
     elif mode in ("rtu", "ascii"):
-        line, settings = _serial_line(connect, mode, watchdog, lost_after, options)
+        make_line, settings = _serial_line(connect, mode, watchdog, lost_after, options)
     else:
         raise ValueError(f'mode must be "tcp", "rtu" or "ascii", not {mode!r}')
-    bus_of = cache(lambda device: Bus(BusSettings(device, line, watchdog, read_retries)))
-    settings |= {
-        "on_connect": _given_bus(on_connect, bus_of),
-        "on_close": _given_bus(on_close, bus_of),
-    }
-    return _open(open_device(connect, watchdog=watchdog, **settings, **options), bus_of)
-
-
-@asynccontextmanager
-async def _open(
-    opening: AbstractAsyncContextManager[Device], bus_of: Callable[[Device], Bus]
-) -> AsyncIterator[Bus]:
-    async with opening as device:
-        yield bus_of(device)
+    settings |= {"watchdog": watchdog, "on_connect": on_connect, "on_close": on_close}
+    return open_device(connect, driver=make_bus, **settings, **options)
 
 
 def _usual_mode(connect: Connect) -> Literal["tcp", "rtu"]:
@@ -144,32 +139,26 @@ def _usual_mode(connect: Connect) -> Literal["tcp", "rtu"]:
     return "tcp" if isinstance(connect, TCP) else "rtu"
 
 
-def _tcp_line() -> tuple[Line, dict[str, Any]]:
+def _tcp_line() -> tuple[LineMaker, dict[str, Any]]:
     envelope = Tcp()
-    return TcpLine(envelope), {"framing": envelope.framing, "resync": Tagged()}
+    return partial(TcpLine, envelope=envelope), {"framing": envelope.framing, "resync": Tagged()}
 
 
 def _serial_line(
     connect: Connect, mode: str, watchdog: float, lost_after: float | None, options: DeviceOptions
-) -> tuple[Line, dict[str, Any]]:
+) -> tuple[LineMaker, dict[str, Any]]:
     if options.get("concurrency", 1) != 1:
         raise ValueError(f'concurrency above 1 needs mode="tcp": in {mode!r}, units share one wire')
     envelope = Rtu() if mode == "rtu" else Ascii()
-    port = connect if isinstance(connect, Serial) else None
-    least_pause = max(BYTES_OF_PAUSE * port.seconds_per_byte, SHORTEST_PAUSE) if port else 0
+    per_byte = connect.seconds_per_byte if isinstance(connect, Serial) else 0
+    least_pause = max(BYTES_OF_PAUSE * per_byte, SHORTEST_PAUSE) if per_byte else 0
     pause = max(least_pause, options.get("delay_before_next", 0))
     options.setdefault("gap", max(USUAL_GAP, 2 * least_pause))
     if lost_after is None:
         lost_after = max(3 * watchdog, LEAST_LOST_AFTER)
-    return SerialLine(envelope, port, watchdog, pause, may_echo="echo" not in options), {
+    line = SerialLine if "echo" in options else DoubtedLine
+    return lambda device: line(device, envelope, per_byte, watchdog, pause), {
         "framing": envelope.framing,
         "resync": AwaitReply(lost_after=lost_after),
         "tag_of": envelope.unit_of,
     }
-
-
-def _given_bus(hook: Any, bus_of: Callable[[Device], Bus]) -> Any:
-    """What is no function goes on as it is, for `open_device` to refuse."""
-    if isinstance(hook, (list, tuple)):
-        return [_given_bus(each, bus_of) for each in hook]
-    return (lambda device: hook(bus_of(device))) if callable(hook) else hook

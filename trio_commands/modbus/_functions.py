@@ -12,13 +12,16 @@ The limits are those of the Modbus application protocol, V1.1b3.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from functools import lru_cache
-from typing import NamedTuple
+from numbers import Integral
+from typing import Any, NamedTuple
 
 from trio_commands import CommandError
 
+BROADCAST = 0
 REFUSED = 0x80
+ACKNOWLEDGE = 5
 LONGEST_MESSAGE = 253
 MOST_REGISTERS = 125
 MEANINGS = {
@@ -28,10 +31,14 @@ MEANINGS = {
     4: "it failed while carrying out the request",
     5: "it has accepted the request, and needs more time",
     6: "it is busy",
+    7: "it cannot carry out the request now (negative acknowledge)",
     8: "its memory has a parity error",
     10: "the gateway has no path to it",
     11: "it did not answer the gateway",
 }
+# Coils go through these tables, since a loop over 2,000 bits costs more than the rest of a call.
+_BITS_OF_BYTE = [tuple(bool(byte >> place & 1) for place in range(8)) for byte in range(256)]
+_DIGIT_OF_BYTE = b"01".ljust(256, b"?")
 
 
 class ModbusError(CommandError):
@@ -56,11 +63,16 @@ class Question(NamedTuple):
     reply_start: bytes
     reply_size: int | None  # None if only the unit knows.
     is_read: bool = False
+    is_raw: bool = False  # It is from `Unit.request`, so its `reply_size` is the user's word.
 
     def fits(self, reply: bytes) -> bool:
         if reply.startswith(self.reply_start):
             return self.reply_size in (len(reply), None)
         return len(reply) == 2 and reply[0] == self.message[0] | REFUSED
+
+    def is_acknowledged_by(self, reply: bytes) -> bool:
+        """Whether a reply that fits says only that the unit needs more time."""
+        return reply[0] >= REFUSED and reply[1] == ACKNOWLEDGE
 
     def refusal(self, unit: int, code: int) -> ModbusError:
         meaning = MEANINGS.get(code, "the standard has no such code")
@@ -69,12 +81,14 @@ class Question(NamedTuple):
 
 @lru_cache(maxsize=1024, typed=True)  # A poll asks the same again and again.
 def read_bits(name: str, function: int, address: int, count: int) -> Question:
-    return _read(name, function, address, count, _span(address, count, 2000), (count + 7) // 8)
+    span = _span(address, count, 2000)
+    return _read(name, function, address, count, span, (int(count) + 7) // 8)
 
 
 @lru_cache(maxsize=1024, typed=True)
 def read_registers(name: str, function: int, address: int, count: int) -> Question:
-    return _read(name, function, address, count, _span(address, count, MOST_REGISTERS), 2 * count)
+    span = _span(address, count, MOST_REGISTERS)
+    return _read(name, function, address, count, span, 2 * int(count))
 
 
 def write_coil(address: int, value: bool) -> Question:
@@ -87,9 +101,12 @@ def write_register(address: int, value: int) -> Question:
 
 
 def write_coils(address: int, values: Iterable[bool]) -> Question:
-    bits = list(values)
+    bits = _in_order(values)
     span = _span(address, len(bits), 1968)
-    number = sum(_bit(bit) << place for place, bit in enumerate(bits))
+    try:
+        number = int(bytearray(bits).translate(_DIGIT_OF_BYTE)[::-1], 2)
+    except (TypeError, ValueError):  # A bad value, or one that is no int, such as NumPy's True.
+        number = sum(_bit(bit) << place for place, bit in enumerate(bits))
     data = _counted(number.to_bytes((len(bits) + 7) // 8, "little"))
     return _write(f"write_coils({address})", b"\x0f" + span + data, repeated=5)
 
@@ -112,16 +129,28 @@ def read_write_registers(
     return read._replace(message=read.message + written, is_read=False)
 
 
-def other(function: int, data: bytes) -> Question:
-    if not (isinstance(function, int) and 0 < function < REFUSED):
-        raise ValueError(f"function must be from 1 to 127, not {function!r}")
-    if len(message := bytes([function]) + data) > LONGEST_MESSAGE:
+def other(function: int, data: bytes, reply_size: int | None) -> Question:
+    message = bytes([whole_number("function", function, 1, REFUSED - 1), *_in_order(data)])
+    if len(message) > LONGEST_MESSAGE:
         raise ValueError(f"data must be at most {LONGEST_MESSAGE - 1} bytes, not {len(data)}")
-    return Question(f"function {function}", message, message[:1], None)
+    if reply_size is not None:
+        reply_size = 1 + whole_number("reply_size", reply_size, 0, LONGEST_MESSAGE - 1)
+    return Question(f"function {function}", message, message[:1], reply_size, is_raw=True)
+
+
+def whole_number(name: str, value: object, least: int, most: float) -> int:
+    """NumPy's integers are welcome, but become ints, which do not overflow."""
+    if not (isinstance(value, Integral) and least <= int(value) <= most):
+        raise ValueError(f"{name} must be a whole number from {least} to {most}, not {value!r}")
+    return int(value)
 
 
 def bits_in(reply: bytes, count: int) -> list[bool]:
-    return [bool(reply[2 + place // 8] >> place % 8 & 1) for place in range(count)]
+    bits: list[bool] = []
+    for byte in reply[2:]:
+        bits += _BITS_OF_BYTE[byte]
+    del bits[count:]
+    return bits
 
 
 def registers_in(data: bytes, start: int = 2) -> list[int]:
@@ -138,8 +167,25 @@ def _write(name: str, message: bytes, *, repeated: int) -> Question:
 
 
 def _registers_to_write(address: int, values: Iterable[int], *, most: int) -> bytes:
-    words = list(values)
+    if isinstance(values, (bytes, bytearray, memoryview)) and memoryview(values).itemsize == 1:
+        raise TypeError(
+            "each byte would fill a register of its own: to pack two into each, use "
+            f'write_struct(address, "{len(values)}s", data); otherwise give list(data)'
+        )
+    words = _in_order(values)
     return _span(address, len(words), most) + _counted(_words(*words))
+
+
+def _in_order(values: Any) -> list[Any]:
+    """A dict would give its keys, and a set has no order."""
+    if type(values) is list:
+        return values
+    if isinstance(values, (Mapping, Set, str)):
+        raise TypeError(
+            f"give the values in the order in which they are sent, in a list, and not in a "
+            f"{type(values).__name__}"
+        )
+    return list(values.tolist() if hasattr(values, "tolist") else values)
 
 
 def _span(address: int, count: int, most: int) -> bytes:

@@ -2,146 +2,170 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from math import inf
+from typing import Any, Protocol
 
-from trio_commands import CommandTimeoutError
-from trio_commands.devices import Device, FramingError, Serial
-from trio_commands.modbus._envelopes import SerialEnvelope, Tcp
-from trio_commands.modbus._functions import LONGEST_MESSAGE, Question, read_registers
+from trio_commands import Command, CommandTimeoutError, current_command
+from trio_commands.devices import Device, FramingError
+from trio_commands.modbus._envelopes import Rtu, SerialEnvelope, Tcp
+from trio_commands.modbus._functions import BROADCAST, LONGEST_MESSAGE, Question
 
-BROADCAST = 0
 AFTER_BROADCAST = 0.1  # Seconds in which the units carry it out.
-ECHO_TEST = read_registers("read", 3, 0, 1)
-ECHOES = (
-    "the adapter seems to send back what we write, so a dead unit would seem to obey: "
-    "give open_modbus echo=True, or echo=False if you know that it does not"
+Options = dict[str, Any]  # `CommandOptions`, and `before_write`.
+NO_ID = (
+    "the server does not return our transaction id: it answered with id 0. Such a reply cannot be "
+    "told from a late reply to an earlier request, so it is not believed. Look for a setting of "
+    'the server that returns the id, or have it speak RTU and give mode="rtu"'
 )
+NO_COUNT = "If the reply to this function does not begin with a count of bytes, give reply_size="
 
 
-def follow_up(options: dict[str, Any]) -> dict[str, Any]:
+class Line(Protocol):
+    async def ask(self, unit: int, question: Question, options: Options) -> bytes:
+        """The message that answers the question, which may be a refusal."""
+
+
+def is_urgent(options: Options) -> bool:
+    command = current_command()
+    return bool(options.get("urgent")) or (command is not None and command.is_urgent)
+
+
+def follow_up(options: Options) -> Options:
     """A call's second request must cancel nothing, such as a newer call with the same key."""
     return {**options, "key": None, "preempt": False}
+
+
+def one_command(device: Device, options: Options) -> AbstractAsyncContextManager[Command[None]]:
+    """A block that takes a call's place in the queue, for a call that has several steps."""
+    own: Options = {**options, "watchdog": inf}
+    own.pop("before_write", None)
+    return device.processor.exclusive(**own)
+
+
+def nested(options: Options) -> Options:
+    """For a request inside `one_command`, which has done the waiting for a turn."""
+    return follow_up(options) | {"start_within": inf}
+
+
+def also_before_write(options: Options, action: Callable[[], object]) -> Callable[[], object]:
+    check = options.get("before_write")
+    return action if check is None else lambda: (check(), action())
 
 
 class TcpLine:
     """The id tells whose reply a frame is, so a reply that does not fit is an error."""
 
-    def __init__(self, envelope: Tcp) -> None:
+    def __init__(self, device: Device, envelope: Tcp) -> None:
+        self._device = device
         self._envelope = envelope
 
-    async def ask(
-        self, device: Device, unit: int, question: Question, options: dict[str, Any]
-    ) -> bytes:
+    async def ask(self, unit: int, question: Question, options: Options) -> bytes:
         request = self._envelope.wrap(unit, question.message)
-        id = request[:2]
-        frame = await device.request(request, accept=lambda frame: frame[:2] == id, **options)
+        id, came_without_id = request[:2], False
+
+        def has_our_id(frame: bytes) -> bool:
+            nonlocal came_without_id
+            if frame[:2] == id:
+                return True
+            came_without_id |= frame[:2] == b"\0\0"  # No id of ours is 0.
+            return False
+
+        try:
+            frame = await self._device.request(request, accept=has_our_id, **options)
+        except CommandTimeoutError as error:
+            if came_without_id:
+                message = f"{self._title(unit, question)} timed out, as {NO_ID}"
+                raise CommandTimeoutError(message, error.command) from None
+            raise
         is_from_unit = frame[6] == unit or unit in (0, 255)  # Those mean the server itself.
         if not (is_from_unit and question.fits(reply := frame[7:])):
             raise FramingError(
-                f"{device.processor.name}: {question.name} for unit {unit} got a reply that does "
-                f"not fit it: unit {frame[6]} sent {frame[7:47].hex(' ')}"
+                f"{self._title(unit, question)} got a reply that does not fit it: "
+                f"unit {frame[6]} sent {frame[7:47].hex(' ')}"
             )
         return reply
+
+    def _title(self, unit: int, question: Question) -> str:
+        return f"{self._device.processor.name}: {question.name} of unit {unit}"
 
 
 class SerialLine:
     """A frame that does not fit may be another master's, so it is skipped like noise.
 
-    The reply to some writes repeats the request, and so does an adapter that hears itself:
+    Exception code 5, "acknowledge", is skipped too, since some units send the real reply after it:
 
-        us        01 06 00 07 00 2A ...       01 03 00 00 00 01 ...       read register 0
-        adapter   01 06 00 07 00 2A ...       01 03 00 00 00 01 ...       an echo, beyond doubt
+        us     01 03 00 07 00 01 ...
+        unit                           01 83 05 ...          01 03 02 00 2A ...
 
-    So such a reply is believed only once a read has drawn no echo. The echo of a read may be cut
-    in any way, so any *oddity* counts against that read: a frame that does not fit, or garbage.
+    Other units never do. Their code 5 is the call's answer once the watchdog has passed, and the
+    real reply stays owed all the same, so that it cannot answer the next read.
     """
 
     def __init__(
         self,
+        device: Device,
         envelope: SerialEnvelope,
-        port: Serial | None,
+        seconds_per_byte: float,
         watchdog: float,
         pause: float,
-        *,
-        may_echo: bool,
     ) -> None:
+        self._device = device
         self._envelope = envelope
-        self._port = port
+        self._seconds_per_byte = seconds_per_byte
         self._watchdog = watchdog
         self._pause = pause
-        self._looks_for_echo = self._may_echo = may_echo
-        self._misfits = self._echoes_seen = 0
 
-    async def ask(
-        self, device: Device, unit: int, question: Question, options: dict[str, Any]
-    ) -> bytes:
-        request = self._envelope.wrap(unit, question.message)
+    async def ask(self, unit: int, question: Question, options: Options) -> bytes:
         if unit == BROADCAST:
-            return await self._broadcast(device, request, question, options)
-        oddities = self._oddities()
-        frame = await self._request(device, request, question, options)
-        if self._may_echo:
-            # A CRC often stays right if a zero is added to its frame, or taken off.
-            if frame.startswith(request) or request.startswith(frame) or self._echoes_seen:
-                await self._rule_out_echo(device, unit, options)
-            elif question.is_read and oddities == self._oddities():
-                self._may_echo = False
-        return self._envelope.unwrap(frame)[1:]
+            return await self._broadcast(question, options)
+        envelope, acknowledgement = self._envelope, b""
 
-    def _oddities(self) -> int:
-        return self._misfits + self._envelope.false_starts
-
-    async def _request(
-        self, device: Device, request: bytes, question: Question, options: dict[str, Any]
-    ) -> bytes:
         def accept(frame: bytes) -> bool:
-            if not (fits := question.fits(message := self._envelope.unwrap(frame)[1:])):
-                self._misfits += 1
-                self._echoes_seen += message == ECHO_TEST.message
-                self._may_echo |= self._looks_for_echo and frame == request  # It may come late.
-            return fits
+            nonlocal acknowledgement
+            if not question.fits(reply := envelope.unwrap(frame)):
+                self._note_misfit(question, reply)
+            elif question.is_acknowledged_by(reply):
+                acknowledgement = reply
+            else:
+                return True
+            return False
 
-        size = len(request) + self._envelope.size_on_wire(question.reply_size or LONGEST_MESSAGE)
-        return await device.request(request, accept=accept, **self._timed(size, options))
+        request, false_starts = envelope.wrap(unit, question.message), envelope.false_starts
+        size = len(request) + envelope.size_on_wire(question.reply_size or LONGEST_MESSAGE)
+        timed = self._timed(size, options)
+        timed["before_write"] = also_before_write(options, lambda: envelope.expect(unit, question))
+        try:
+            return envelope.unwrap(await self._device.request(request, accept=accept, **timed))
+        except CommandTimeoutError as error:
+            if acknowledgement:
+                return acknowledgement
+            is_size_guessed = question.reply_size is None and isinstance(envelope, Rtu)
+            if is_size_guessed and envelope.false_starts > false_starts:
+                raise CommandTimeoutError(f"{error}. {NO_COUNT}", error.command) from None
+            raise
 
-    async def _broadcast(
-        self, device: Device, request: bytes, question: Question, options: dict[str, Any]
-    ) -> bytes:
+    def _note_misfit(self, question: Question, message: bytes) -> None:
+        """A good frame has come from the unit that was asked, and is no reply to the question."""
+
+    async def _broadcast(self, question: Question, options: Options) -> bytes:
         if question.is_read or question.message[0] == 23:
             raise ValueError(
                 f"unit 0 is a broadcast, which no unit answers: {question.name} needs a unit"
             )
+        request = self._envelope.wrap(BROADCAST, question.message)
         timed = self._timed(len(request), options)
         timed["delay_before_next"] = max(timed["delay_before_next"], AFTER_BROADCAST)
-        await device.send(request, **timed)
+        await self._device.send(request, **timed)
         return question.reply_start
 
-    async def _rule_out_echo(self, device: Device, unit: int, options: dict[str, Any]) -> None:
-        """A refusal will do, and so will silence. But garbage may be a damaged echo."""
-        echoes, oddities = self._echoes_seen, self._oddities()
-        request = self._envelope.wrap(unit, ECHO_TEST.message)
-        options = follow_up(options) | {"read_only": True}
-        try:
-            await self._request(device, request, ECHO_TEST, options)
-            seems_to_echo = self._echoes_seen > echoes
-        except CommandTimeoutError as error:
-            if not error.command.started:
-                raise
-            seems_to_echo = self._oddities() > oddities
-        if seems_to_echo:
-            raise FramingError(f"{device.processor.name}: {ECHOES}")
-        self._may_echo &= self._oddities() > oddities
-
-    def _timed(self, size: int, options: dict[str, Any]) -> dict[str, Any]:
-        on_wire = 0 if self._port is None else size * self._port.seconds_per_byte
+    def _timed(self, size: int, options: Options) -> Options:
         timed = {
             **options,
-            "watchdog": options.get("watchdog", self._watchdog) + on_wire,
+            "watchdog": options.get("watchdog", self._watchdog) + size * self._seconds_per_byte,
             "delay_before_next": max(options.get("delay_before_next", 0), self._pause),
         }
         if options.get("urgent"):  # A stop that collides with a reply stops nothing.
             timed.setdefault("start_within", self._watchdog)
         return timed
-
-
-Line = TcpLine | SerialLine

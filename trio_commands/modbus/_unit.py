@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Unpack
 
 from trio_commands import CommandOptions, CommandTimeoutError
-from trio_commands.devices import Device
+from trio_commands.devices import ConnectionLost, Device
 from trio_commands.modbus import _functions as functions
 from trio_commands.modbus._functions import REFUSED, Question, bits_in, registers_in
-from trio_commands.modbus._lines import Line, follow_up
+from trio_commands.modbus._lines import Line, Options, follow_up, is_urgent
+from trio_commands.modbus._overtaking import WriteOrder
 from trio_commands.modbus._structs import layout_of
 
 
@@ -18,6 +19,7 @@ class BusSettings(NamedTuple):
 
     device: Device
     line: Line
+    writes: WriteOrder
     watchdog: float
     read_retries: int
 
@@ -29,7 +31,10 @@ class Unit:
     `CommandOptions`, and reads are `read_only`. Every method may raise:
 
     - `ValueError`, if an argument is outside the standard's range. Nothing is sent.
+    - `TypeError`, if values come in a dict, a set or a string, or registers come as bytes.
     - `ModbusError`, if the unit refuses.
+    - `CommandCancelled`, if a write was still waiting when a later, urgent write to this unit was
+      called. It is not sent, since it could undo that write.
     - `FramingError`, if a reply on TCP does not fit its request, or a serial adapter echoes.
     - Any other `CommandError`, as `Device.request` does.
 
@@ -44,6 +49,7 @@ class Unit:
         self.address = address
         self.device = bus.device
         self._line = bus.line
+        self._writes = bus.writes
         self._watchdog = options.get("watchdog", bus.watchdog)
         self._read_retries = bus.read_retries
         self._word_order = word_order
@@ -167,27 +173,44 @@ class Unit:
         registers = registers_in(layout_of(format, self._word_order).pack(values), start=0)
         await self._ask(functions.write_registers(address, registers), options)
 
-    async def request(self, function: int, data: bytes, **options: Unpack[CommandOptions]) -> bytes:
-        """Any other function. It counts as a write, and gives all of the reply after the code.
+    async def request(
+        self,
+        function: int,
+        data: bytes,
+        *,
+        reply_size: int | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> bytes:
+        """Any other function. It gives all of the reply after the function's code.
+
+        It counts as a write, unless you give `read_only=True`::
+
+            identity = await unit.request(43, bytes([14, 1, 0]), read_only=True)
+            await pzem.request(0x42, b"", reply_size=0)
 
         Args:
-            function: From 1 to 127. In RTU its reply must start with a count of bytes, so 7, 8,
-                11, 24 and 43 are refused there.
+            function: From 1 to 127.
             data: What follows the function's code in the request.
+            reply_size: How many bytes follow the code in the reply. RTU needs this for a vendor's
+                own function, unless that reply begins with a count of bytes.
             options: See `CommandOptions`.
         """
-        return (await self._ask(functions.other(function, data), options))[1:]
+        return (await self._ask(functions.other(function, data, reply_size), options))[1:]
 
     async def _ask(self, question: Question, given: CommandOptions) -> bytes:
         name = f"{question.name} of unit {self.address}"
-        options = {"name": name, "read_only": question.is_read, **self._options, **given}
+        options: Options = {"name": name, "read_only": question.is_read, **self._options, **given}
+        if not options["read_only"]:
+            was_told_urgent = options.get("urgent", False)
+            options["before_write"] = self._writes.join(self.address, is_urgent=was_told_urgent)
         retries = self._read_retries if question.is_read else 0
         while True:
             try:
-                reply = await self._line.ask(self.device, self.address, question, options)
+                reply = await self._line.ask(self.address, question, options)
                 break
-            except CommandTimeoutError as error:
-                if not (retries and error.command.started) or error.command.is_urgent:
+            except (CommandTimeoutError, ConnectionLost) as error:
+                got_a_turn = isinstance(error, ConnectionLost) or error.command.started
+                if not (retries and got_a_turn) or is_urgent(options):
                     raise
                 retries, options = retries - 1, follow_up(options)
         if reply[0] & REFUSED:
