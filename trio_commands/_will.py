@@ -29,7 +29,7 @@ import threading
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Self, TypeVarTuple
 
 import trio
@@ -47,9 +47,10 @@ LAST_WORDS = 1.0  # Seconds that the will's process allows for its output to get
 # Editors and Jupyter kill a program's descendants along with it. So a go-between starts the will's
 # process and exits, which leaves that process an orphan.
 GO_BETWEEN = "import subprocess, sys; subprocess.Popen(sys.argv[1:], stdin=0, stdout=1)"
-# Out of reach of our terminal. The flag is Windows' CREATE_NO_WINDOW: a hidden console of its own.
-APART: dict[str, Any] = {"creationflags": 1 << 27} if os.name == "nt" else {"start_new_session": 1}
-# Until it is armed, the process prints to the program, which quotes that if the process fails.
+# Closing our terminal must not reach it: it gets a session, or on Windows a hidden console.
+NO_WINDOW = getattr(subprocess, "CREATE_NO_WINDOW", 0)
+APART: dict[str, Any] = {"start_new_session": True, "creationflags": NO_WINDOW}
+# The process prints to the program until `fn` is loaded, so an error can say why loading failed.
 START = """import pickle, sys
 sys.stderr = sys.stdout; sys.stdout.reconfigure(errors="backslashreplace")
 sys.path[:], sys.argv[:], *will = pickle.load(sys.stdin.buffer)
@@ -122,9 +123,7 @@ class Will:
         (their_orders, orders), (replies, their_replies) = os.pipe(), os.pipe()
         _pipes[self] = orders, replies
         try:
-            with open(their_orders, "rb") as stdin, open(their_replies, "wb") as stdout:
-                command = [sys.executable, "-PSc", GO_BETWEEN, sys.executable, "-Puc", START]
-                subprocess.run(command, stdin=stdin, stdout=stdout, **APART)
+            _start_process(their_orders, their_replies)
             _send(orders, message)
             _wait_until_armed(replies)
         except BaseException:
@@ -150,6 +149,14 @@ class Will:
 
 
 _pipes: dict[Will, tuple[int, int]] = {}  # Our ends, for each will that is armed.
+
+
+def _start_process(orders: int, replies: int) -> None:
+    command = [sys.executable, "-PSc", GO_BETWEEN, sys.executable, "-Puc", START]
+    # An editor's debugger would follow us into that process, and later stop it along with ours.
+    undebugged = getattr(sys.modules.get("pydevd"), "skip_subprocess_arg_patch", nullcontext)
+    with open(orders, "rb") as stdin, open(replies, "wb") as stdout, undebugged():
+        subprocess.run(command, stdin=stdin, stdout=stdout, **APART)
 
 
 def _wait_until_armed(replies: int) -> None:
@@ -205,7 +212,7 @@ def attend(pickled: bytes, watchdog: float) -> None:
     if not _send(replies, ARMED) or orders.read(1) == REVOKE:
         os._exit(0)  # Without the `atexit` functions of fn's modules, or a wait for their threads.
     # Unlike a timer's thread, this also ends a library that hangs while it holds the GIL.
-    limit = min(watchdog + LAST_WORDS, threading.TIMEOUT_MAX / 2)
+    limit = min(watchdog + LAST_WORDS, threading.TIMEOUT_MAX / 2)  # It refuses `math.inf`.
     faulthandler.dump_traceback_later(limit, file=stderr, exit=True)
     _execute(fn, args, time.monotonic() + watchdog)
 

@@ -403,6 +403,19 @@ def test_the_process_is_apart_and_ignores_signals(spied, note):
 
 @posix_only
 @long
+def test_a_debugger_does_not_follow_into_the_process(bench):
+    pytest.importorskip("debugpy")
+    program = """
+        import debugpy
+        debugpy.listen(("127.0.0.1", 0))
+        last_will(lambda: make_safe(b"DEBUGGED" if "pydevd" in sys.modules else b"SAFE"))
+    """
+    bench.start(WILL, program)
+    assert (bench.status(), bench.heard) == (0, ["SAFE"])
+
+
+@posix_only
+@long
 def test_a_block_warns_if_the_process_has_been_killed(spied, note, caplog):
     import select
 
