@@ -103,6 +103,9 @@ def _copy(fn: object, args: object) -> bytes:
     # A worker that `multiprocessing` has spawned knows the main script by this name.
     if script := sys.modules.get("__mp_main__"):
         cloudpickle.register_pickle_by_value(script)
+    # In older releases, `trio` is an instance of a subclass of module, which cloudpickle refuses.
+    reducers = cloudpickle.Pickler.dispatch_table
+    reducers[type(trio)] = reducers[type(sys)]
     try:
         return bytes(cloudpickle.dumps((fn, args)))
     except Exception as error:

@@ -303,6 +303,7 @@ def test_addresses_can_be_arguments(note):
     assert note.read_text() == repr(addresses)
 
 
+@long
 def test_a_function_that_cannot_be_loaded_is_refused(module, tmp_path):
     rig = module("def off(): pass")
     (tmp_path / "rig.py").write_text("raise SystemExit('the dongle is in use')")
@@ -672,6 +673,24 @@ def test_attending_stops_trying_after_a_success(attend, tmp_path):
 def test_attending_shows_where_an_async_function_waits(attend):
     seen = attend(pickled(trio.sleep, 0.1), b"", watchdog=0)
     assert re.match(r"(?s)last_will: stuck at\n.* in sleep\n", seen.errors)
+
+
+def test_no_will_is_armed_inside_a_wills_process(monkeypatch):
+    monkeypatch.setattr(sys, "orig_argv", [sys.executable, "-c", _will.START])
+    with pytest.raises(RuntimeError, match="calls last_will when imported"):
+        last_will(print)
+
+
+@posix_only
+def test_a_closed_stream_is_plugged():
+    saved = os.dup(0)
+    try:
+        os.close(0)
+        _will._plug_closed_streams()
+        assert os.path.samestat(os.fstat(0), os.stat(os.devnull))
+    finally:
+        os.dup2(saved, 0)
+        os.close(saved)
 
 
 def test_what_a_forked_child_does_closes_its_pipes(monkeypatch):
