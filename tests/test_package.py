@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "_common": {"_common"},
     "_processor": {"_common", "_processor"},
     "_threads": {"_common", "_processor", "_threads"},
-    "chains": {"_common", "", "chains"},
+    "chains": {"_common", "_processor", "", "chains"},
     "devices": {"_common", "_processor", "", "devices"},
     "modbus": {"", "devices", "modbus"},
     "scpi": {"", "devices", "scpi"},

@@ -4,8 +4,8 @@ from concurrent.futures import Future
 from typing import assert_type
 
 from trio_commands import Command, CommandPool, CommandProcessor, ProcessorThread
-from trio_commands.chains import CommandExecutor, ForEach, pipeline_builder
-from trio_commands.devices import Device
+from trio_commands.chains import ChainCommand, CommandExecutor, Context, ForEach, pipeline_builder
+from trio_commands.devices import TCP, Delimited, Device, open_device
 
 
 async def show(number: int) -> str:
@@ -27,7 +27,9 @@ async def use(processor: CommandProcessor, thread: ProcessorThread, device: Devi
     assert_type(await processor.run(show, 1, priority=1), str)
     assert_type(await processor.run(Read()), float)
     assert_type((await processor.enqueue(show, 1)).unwrap(), str)
-    assert_type(processor.enqueue_nowait(Read()), Command[float])
+    assert_type(processor.enqueue_nowait(Read()), Read)
+    assert_type(await processor.enqueue(CommandExecutor().command()), ChainCommand)
+    assert_type(await processor.run(CommandExecutor().command()), Context)
     assert_type(processor.enqueue_from_thread(show, 1), Future[str])
     assert_type(thread.submit(show, 1), Future[str])
     assert_type(await CommandPool(Read, 1).acquire(), Read)
@@ -36,6 +38,19 @@ async def use(processor: CommandProcessor, thread: ProcessorThread, device: Devi
     await processor.run(show)  # type: ignore[arg-type, call-arg]
     await processor.run(show, 1, timeout=1)  # type: ignore[call-overload]
     await device.request("text")  # type: ignore[arg-type]
+
+
+class Bath:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+
+async def open_them(address: TCP, lines: Delimited) -> None:
+    async with open_device(address, lines, watchdog=1, on_close=lambda d: d.send(b"")) as device:
+        assert_type(device, Device)
+    async with open_device(address, lines, watchdog=1, driver=Bath) as bath:
+        assert_type(bath, Bath)
+    open_device(address, lines, watchdog=1, driver=Bath, on_close=lambda b: b.send(b""))  # type: ignore[attr-defined]
 
 
 def build() -> None:

@@ -6,6 +6,7 @@ import async_btree
 import py_trees
 
 from tests.benchmarks.harness import compare
+from trio_commands import open_processor
 from trio_commands.chains import CommandExecutor, ForEach
 
 
@@ -26,12 +27,30 @@ def runs(is_loop, size):
     return range(1 if is_loop else size // 1000)
 
 
-async def ours(step, is_loop, stopwatch, size):
+def chain_of(step, is_loop, size):
     passes, steps = shape(is_loop, size)
     block = ForEach("n", range(passes)) if is_loop else CommandExecutor()
     for _ in range(steps):
         block.add(step)
-    chain = CommandExecutor(block) if is_loop else block
+    return CommandExecutor(block) if is_loop else block
+
+
+async def as_command(step, stopwatch, size):
+    chain = chain_of(step, True, size)
+    async with open_processor(watchdog=600) as processor:
+        with stopwatch:
+            await processor.run(chain.command())
+
+
+async def steered(step, stopwatch, size):
+    chain = chain_of(step, True, size)
+    with stopwatch:
+        async with chain.open_run():
+            pass
+
+
+async def ours(step, is_loop, stopwatch, size):
+    chain = chain_of(step, is_loop, size)
     with stopwatch:
         for _ in runs(is_loop, size):
             await chain.run()
@@ -76,3 +95,6 @@ def main():
                 peers["py_trees"] = partial(trees, is_loop)
             peers["plain Python"] = partial(python, step, is_loop)
             compare(f"{kind} steps, {title}", 30_000, partial(ours, step, is_loop), peers)
+    for step, kind in ((plain, "Plain"), (awaited, "Async")):
+        peers = {"the same under open_run": partial(steered, step)}
+        compare(f"{kind} steps of a ChainCommand", 30_000, partial(as_command, step), peers)

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections import ChainMap, Counter
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import trio
@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from trio.testing import MockClock
 
+from trio_commands import open_processor
 from trio_commands._common.errors import leaves
 from trio_commands.chains import (
     ChainInterrupted,
@@ -20,6 +21,7 @@ from trio_commands.chains import (
     ForEach,
     ForLoop,
     Parallel,
+    ParallelForEach,
     Race,
     TimedLoop,
     TryCatch,
@@ -45,8 +47,9 @@ def blocks(nodes):
         st.tuples(st.just("executor"), bodies),
         st.tuples(st.just("loop"), loops, keys, st.integers(0, 2), bodies),
         st.tuples(st.just("choice"), st.lists(st.tuples(keys, bodies), max_size=2), bodies),
-        st.tuples(st.just("try"), bodies, catches, st.none() | bodies),
-        st.tuples(st.just("try"), bodies, catches, bodies),
+        st.tuples(st.just("try"), bodies, st.none() | bodies, catches, st.none() | bodies),
+        st.tuples(st.just("try"), bodies, st.none() | bodies, catches, bodies),
+        st.tuples(st.just("fan out"), keys, st.integers(0, 3), st.integers(1, 2), bodies),
         st.tuples(st.sampled_from(["parallel", "race"]), st.lists(nodes, min_size=1, max_size=3)),
     )
 
@@ -72,6 +75,7 @@ class World:
     def __init__(self, stop_at=None, stop=None):
         self.trace, self.raised, self.caught = [], [], []
         self.entered, self.cleaned = Counter(), Counter()
+        self.begun, self.settled = Counter(), Counter()  # Try sections that have a rollback.
         self.stop_at, self.stop = stop_at, stop
 
     def act(self, path, action, scope):
@@ -113,9 +117,20 @@ def build(node, path, world):
             for n, (key, body) in enumerate(whens, 1):
                 fill(choice.when(lambda ctx, key=key: key in ctx), body, n)
             return fill(choice.otherwise(), otherwise)
-        case "try", body, catches, cleanup:
-            counted = [] if cleanup is None else [path]
-            block = fill(TryCatch(math.inf).add(lambda _: world.entered.update(counted)), body)
+        case "fan out", key, count, places, body:
+            loop = ParallelForEach(key, range(count), concurrency=places)
+            return fill(loop.add(lambda ctx: trio.sleep(head_start((*path, ctx[key])))), body)
+        case "try", body, rollback, catches, cleanup:
+
+            def begin(ctx):
+                world.entered.update([] if cleanup is None else [path])
+                world.begun.update([] if rollback is None else [path])
+
+            block = fill(TryCatch(math.inf).add(begin), body)
+            if rollback is not None:
+                block.add(lambda _: world.settled.update([path]))
+                block.do_rollback().add(lambda _: world.settled.update([path]))
+                fill(block.add(lambda _: stagger((*path, 8))), rollback, 8)
             for n, (kind, handler) in enumerate(catches.items(), 1):
                 block.do_catch(kind, store_as="error")
                 fill(block.add(lambda ctx: world.caught.append(ctx.pop("error"))), handler, n)
@@ -160,6 +175,16 @@ async def read(node, path, scope, world):
         for n, child in enumerate(body):
             await read(child, (*path, section, n), scope, world)
 
+    async def clean_up(body, place, section):
+        try:
+            with trio.CancelScope(shield=True):
+                if body is not None:
+                    await stagger(place)
+                    await each(body, scope, section)
+        except Exception:
+            if trio.current_effective_deadline() != -math.inf:
+                raise
+
     await trio.lowlevel.checkpoint_if_cancelled()
     match node:
         case "step", _, action:
@@ -187,10 +212,23 @@ async def read(node, path, scope, world):
             chosen = [(body, n) for n, (key, body) in enumerate(whens, 1) if key in scope]
             body, section = (*chosen, (otherwise, 0))[0]
             await each(body, scope, section)
-        case "try", body, catches, cleanup:
+        case "fan out", key, count, places, body:
+
+            async def one_pass(n):
+                await trio.sleep(head_start((*path, n)))
+                await each(body, scope.new_child({key: n}))
+                free.release()
+
+            free = trio.Semaphore(places)
+            async with without_cancellations() as nursery:
+                for n in range(count):
+                    await free.acquire()
+                    nursery.start_soon(one_pass, n)
+        case "try", body, rollback, catches, cleanup:
             try:
                 await each(body, scope)
-            except Exception as error:
+            except BaseException as error:
+                await clean_up(rollback, (*path, 8), 8)
                 kinds = [k for k in catches if all(isinstance(e, k) for e in leaves(error))]
                 if not kinds:
                     raise
@@ -198,17 +236,19 @@ async def read(node, path, scope, world):
                 kind = min(kinds, key=lambda kind: kind is LookupError)
                 await each(catches[kind], scope, list(catches).index(kind) + 1)
             finally:
-                try:
-                    with trio.CancelScope(shield=True):
-                        if cleanup is not None:
-                            await stagger(path)
-                            await each(cleanup, scope, 9)
-                except Exception:
-                    if trio.current_effective_deadline() != -math.inf:
-                        raise
+                await clean_up(cleanup, path, 9)
             await trio.lowlevel.checkpoint_if_cancelled()
         case kind, children:
             await read_branches(kind, children, path, scope, world)
+
+
+@asynccontextmanager
+async def without_cancellations():
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+    except BaseExceptionGroup as group:
+        raise group.split(trio.Cancelled)[1] or group from None
 
 
 async def read_branches(kind, children, path, scope, world):
@@ -220,12 +260,9 @@ async def read_branches(kind, children, path, scope, world):
             nursery.cancel_scope.cancel()
 
     scopes, finished = [scope.new_child() for _ in children], []
-    try:
-        async with trio.open_nursery() as nursery:
-            for n in range(len(children)):
-                nursery.start_soon(branch, n)
-    except BaseExceptionGroup as group:
-        raise group.split(trio.Cancelled)[1] or group from None
+    async with without_cancellations() as nursery:
+        for n in range(len(children)):
+            nursery.start_soon(branch, n)
     for n in finished[:1] if kind == "race" else sorted(finished):
         scope.update(scopes[n].maps[0])
 
@@ -238,10 +275,14 @@ def run(fn):
     return trio.run(fn, clock=MockClock(autojump_threshold=0))
 
 
-@given(programs)
-def test_a_chain_does_what_plain_python_does(caplog, program):
+@given(programs, st.booleans())
+def test_a_chain_does_what_plain_python_does(caplog, program, as_command):
     async def as_chain():
-        return dict(await build(("executor", program), (), chain).run())
+        executor = build(("executor", program), (), chain)
+        if not as_command:
+            return dict(await executor.run())
+        async with open_processor(watchdog=2.001) as processor:  # No step takes longer than 2 s.
+            return dict(await processor.run(executor.command()))
 
     async def as_python():
         scope = ChainMap()
@@ -296,6 +337,7 @@ def test_stopping_anywhere_runs_each_finally_once_and_loses_no_error(
     world = World(stop_at=when if isinstance(when, int) else None)
     run(main)
     assert world.cleaned == world.entered
+    assert world.begun <= world.settled <= world.begun + world.begun  # A stop may follow the end.
     logged = [r.exc_info[1] for r in caplog.records if r.levelno == logging.ERROR]
     assert {id(error) for error in world.raised} <= set(reachable(world.caught + logged))
 
@@ -328,7 +370,7 @@ async def steer(program, world, script, when):
 
 
 def depends_on_time(program):
-    return any(word in repr(program) for word in ("'parallel'", "'race'", "'timed'"))
+    return any(word in repr(program) for word in ("'parallel'", "'race'", "'fan out'", "'timed'"))
 
 
 @given(programs.filter(lambda p: not depends_on_time(p)), moments, st.integers(1, 6))
@@ -345,5 +387,6 @@ def test_steering_anywhere_runs_each_finally_once_and_loses_no_error(caplog, pro
     caplog.clear()
     run(partial(steer, program, world := World(), script, when))
     assert world.cleaned == world.entered
+    assert world.begun <= world.settled <= world.begun + world.begun  # A stop may follow the end.
     logged = [r.exc_info[1] for r in caplog.records if r.levelno == logging.ERROR]
     assert {id(error) for error in world.raised} <= set(reachable(world.caught + logged))

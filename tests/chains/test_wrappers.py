@@ -1,3 +1,4 @@
+import itertools
 import logging
 import os
 import queue
@@ -237,3 +238,50 @@ async def test_a_finally_block_does_not_wait_for_an_abandoned_thread(kind):
     enter.set()
     with pytest.raises(TypeError, match="abandon_on_cancel must be True or False"):
         in_thread(prompt, abandon_on_cancel="yes")
+
+
+async def waits_between(**options):
+    def step(ctx):
+        times.append(trio.current_time())
+        raise OSError
+
+    times = []
+    with pytest.raises(OSError):
+        await CommandExecutor(retry(step, on=OSError, **options)).run()
+    return [later - earlier for earlier, later in itertools.pairwise(times)]
+
+
+async def test_the_doubling_stops_at_max_backoff_or_at_a_longer_backoff():
+    assert await waits_between(attempts=9, backoff=1) == [1, 2, 4, 8, 16, 32, 60, 60]
+    assert await waits_between(attempts=4, backoff=2, max_backoff=3) == [2, 3, 3]
+    assert await waits_between(attempts=3, backoff=90) == [90, 90]
+
+
+async def test_jitter_adds_up_to_that_much_to_each_wait():
+    waits = await waits_between(attempts=200, backoff=1, max_backoff=1, jitter=2)
+    assert 1 <= min(waits) < 1.5 and 2.5 < max(waits) <= 3
+
+
+@pytest.mark.parametrize(
+    ("error", "attempts"),
+    [
+        (OSError(5, "busy"), 3),
+        (OSError(2, "gone"), 1),
+        (ExceptionGroup("", [OSError(5, "busy"), OSError(5, "busy")]), 3),
+        (ExceptionGroup("", [OSError(5, "busy"), OSError(2, "gone")]), 1),
+    ],
+)
+async def test_a_function_can_say_what_to_retry(log, error, attempts):
+    step = retry(lambda _: log("try") or fail(error), on=lambda error: error.errno == 5)
+    with pytest.raises(type(error)):
+        await CommandExecutor(step).run()
+    assert len(log) == attempts
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"on": fail}, {"on": lambda: True}, {"jitter": float("inf")}, {"max_backoff": -1}],
+)
+def test_retry_refuses_what_could_not_work(options):
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        retry(len, **{"on": OSError, **options})

@@ -7,6 +7,7 @@ from trio_commands.chains import (
     CommandExecutor,
     ForEach,
     Parallel,
+    ParallelForEach,
     Race,
     TryCatch,
     conditional,
@@ -43,6 +44,22 @@ def test_choices():
     assert arrows(Choice().when(any).add(len).otherwise().add(repr)) == both
     assert arrows(conditional(any, len, repr)) == both
     assert arrows(Choice().when(any))[1:] == ["any >yes> done", "any >no> done"]
+
+
+def test_a_fan_out():
+    fork = "for n\n(4 at once)"
+    assert arrows(ParallelForEach("n", [], concurrency=4).add(len)) == [
+        f"start >> {fork}", f"{fork} >each> len", "len >> all", "all >> done",
+    ]  # fmt: skip
+
+
+def test_a_rollback_comes_between_the_try_section_and_what_follows_a_failure():
+    block = TryCatch().add(len).do_rollback().add(abs).do_catch(OSError).add(repr)
+    assert arrows(block.do_finally().add(id)) == [
+        "start >> try", "try >> len", "try >not finished> rollback", "rollback >> abs",
+        "abs >catch OSError> repr", "len >> finally", "abs >> finally", "repr >> finally",
+        "finally >> id", "id >> done",
+    ]  # fmt: skip
 
 
 def test_a_try_block():

@@ -12,7 +12,16 @@ import trio
 from tests.helpers import fail, noop
 from tests.tracing.helpers import bars, page_data, trace_events
 from trio_commands import CommandTimeoutError, open_processor, open_queue
-from trio_commands.chains import CommandExecutor, ForEach, Parallel, Race, logged, retry, wiretap
+from trio_commands.chains import (
+    CommandExecutor,
+    ForEach,
+    Parallel,
+    Race,
+    TryCatch,
+    logged,
+    retry,
+    wiretap,
+)
 from trio_commands.tracing import Timeline, observe
 
 AWKWARD = '"it\'s" [a] </script><!-- &amp; __LANES__\n温度 \x1b[2J'
@@ -211,3 +220,16 @@ async def test_the_chrome_trace_keeps_waits_with_their_processor_and_names_them_
     assert not any("id" in event for event in begins + ends)
     begun, ended = (Counter(e["id2"]["local"] for e in events) for events in (begins, ends))
     assert begun == ended and list(begun.values()) == [2, 2, 2]
+
+
+async def test_the_steps_of_a_rollback_are_marked_in_every_output():
+    block = TryCatch().add(sleeps("push", 9)).do_rollback().add(sleeps("restore", 1))
+    async with open_processor(watchdog=2, name="jobs") as processor:
+        with Timeline().record(processor) as timeline, suppress(CommandTimeoutError):
+            await processor.run(CommandExecutor(block, name="deploy").command())
+    assert [line.split(maxsplit=3)[-1] for line in str(timeline).splitlines()[-2:]] == [
+        "jobs      push",
+        "jobs      restore [rollback]",
+    ]
+    assert "restore [rollback]" in timeline.to_chrome_trace()
+    assert '"traits":["rollback"]' in timeline.to_html().replace(" ", "")

@@ -168,6 +168,7 @@ async def drain(processor: CommandProcessor) -> None:
 def _refuse_new_work(processor: CommandProcessor) -> None:
     scheduler, inbox = processor._scheduler, processor._inbox
     inbox.refuse()
+    scheduler.refuses_work.set()
     scheduler.trio_thread.flush()
     for job in list(scheduler.queue.submitters):
         # A job from another thread is kept, since that thread may have its future already.

@@ -33,6 +33,7 @@ from trio_commands._processor.running.futures import CLOSED, Inbox
 from trio_commands._processor.running.submission import make_job, unclaim
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Command[Any])
 Args = TypeVarTuple("Args")
 MOST_DESCRIBED = 3
 Where = Callable[[Command[Any]], object]
@@ -154,9 +155,7 @@ class CommandProcessor:
         return Block(lambda: (self._hold("processor.exclusive", given),))
 
     @overload
-    async def enqueue(
-        self, work: Command[T], /, **options: Unpack[CommandOptions]
-    ) -> Command[T]: ...
+    async def enqueue(self, work: C, /, **options: Unpack[CommandOptions]) -> C: ...
     @overload
     async def enqueue(
         self,
@@ -188,9 +187,7 @@ class CommandProcessor:
         return command
 
     @overload
-    def enqueue_nowait(
-        self, work: Command[T], /, **options: Unpack[CommandOptions]
-    ) -> Command[T]: ...
+    def enqueue_nowait(self, work: C, /, **options: Unpack[CommandOptions]) -> C: ...
     @overload
     def enqueue_nowait(
         self,

@@ -1,4 +1,4 @@
-"""Compose steps: loops, choice, try/catch/finally, nested executors and scoped context."""
+"""Compose steps: loops, choices, fan-out, rollback, nested chains and scoped variables."""
 
 from trio_commands.chains._branches import Parallel, Race
 from trio_commands.chains._builder import (
@@ -10,9 +10,11 @@ from trio_commands.chains._builder import (
     queue_builder,
 )
 from trio_commands.chains._choice import Choice
+from trio_commands.chains._command import ChainCommand
 from trio_commands.chains._context import Context, current_context
 from trio_commands.chains._executor import CommandExecutor
 from trio_commands.chains._failures import ChainInterrupted
+from trio_commands.chains._fan_out import ParallelForEach
 from trio_commands.chains._loops import ForEach, ForLoop, Loop, TimedLoop, WhileLoop
 from trio_commands.chains._manual import Chain, manual
 from trio_commands.chains._offloading import from_future, in_executor, in_thread, on_event_queue
@@ -32,6 +34,7 @@ __all__ = [
     "BlockBuilder",
     "Chain",
     "ChainBuilder",
+    "ChainCommand",
     "ChainInterrupted",
     "ChainRun",
     "Choice",
@@ -43,6 +46,7 @@ __all__ = [
     "Handler",
     "Loop",
     "Parallel",
+    "ParallelForEach",
     "Predicate",
     "Race",
     "Step",

@@ -33,7 +33,9 @@ class _Branch:
     @enable_ki_protection
     async def run(self, section: Section, parent: Cursor, on_end: Callable[[], None]) -> None:
         current_scope.set(self.scope)
-        await run_section(parent.child(section), self.scope, [self._entry.run_by(self)])
+        cursor = parent.child(section)
+        cursor.is_branch = True
+        await run_section(cursor, self.scope, [self._entry.run_by(self)])
         self._finishers.append(self)  # In case it was skipped, or a handler swallowed its error.
         on_end()
 
@@ -112,4 +114,5 @@ class Race(_Concurrent):
 
     async def __call__(self, ctx: Context) -> object:
         [result] = await self._run(ctx, is_race=True)
+        enclosing_cursor().vouched_for = result  # Its branch has checked it.
         return result

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from trio_commands.chains._choice import Choice
 from trio_commands.chains._executor import CommandExecutor
 from trio_commands.chains._loops import Loop
-from trio_commands.chains._structure import Block, Handler, Predicate, Step
+from trio_commands.chains._structure import Block, Handler, Predicate, Step, check_variable
 from trio_commands.chains._try_catch import TryCatch
 from trio_commands.chains._wrappers import wiretap
 
@@ -18,8 +18,9 @@ _WHERE_IT_BELONGS = {
     "end": "inside a block: there is one end() too many",
     "when": "directly in a choice(): is an end() missing?",
     "otherwise": "directly in a choice(): is an end() missing?",
-    "do_catch": "directly in a do_try(): is an end() missing?",
-    "do_finally": "directly in a do_try(): is an end() missing?",
+    **dict.fromkeys(
+        ["do_rollback", "do_catch", "do_finally"], "directly in a do_try(): is an end() missing?"
+    ),
     **dict.fromkeys(
         ["exec", "wiretap", "on_failure", "loop", "choice", "do_try"], "after when() or otherwise()"
     ),
@@ -57,9 +58,9 @@ class _Builder:
 
 
 class _Nested(_Builder, Generic[Outer]):
-    def __init__(self, block: Block, outer: Outer) -> None:
+    def __init__(self, block: Block, outer: Outer, store_as: str | None = None) -> None:
         super().__init__(block)
-        self._outer = outer
+        self._outer, self._store_as = outer, store_as
         outer._current()
         outer._unended = self
 
@@ -71,7 +72,7 @@ class _Nested(_Builder, Generic[Outer]):
         """
         block = self._current()
         if block is not self._outer._block:
-            self._outer._block.add(block)
+            self._outer._block.add(block, store_as=self._store_as)
         self._has_ended, self._outer._unended = True, None
         return self._outer
 
@@ -116,11 +117,12 @@ class _Steps(_Builder):
         self._current().on_failure(handler)
         return self
 
-    def loop(self, loop: Loop) -> BlockBuilder[Self]:
+    def loop(self, loop: Loop, *, store_as: str | None = None) -> BlockBuilder[Self]:
         """Open the body of a loop. Close it with `end()`.
 
         Args:
             loop: A new loop, such as `ForEach(name, items)`.
+            store_as: The variable that keeps the scopes of a `ParallelForEach`'s passes.
 
         Raises:
             TypeError: It is not a `Loop`.
@@ -130,17 +132,20 @@ class _Steps(_Builder):
             raise TypeError(f"loop() takes a Loop, such as ForEach(name, items), not {loop!r}")
         if loop._is_part:
             raise ValueError(f"{loop.__name__!r} has a body in a chain already: make a new loop")
-        return BlockBuilder(loop, self)
+        if store_as is not None:
+            check_variable("store_as", store_as)
+        return BlockBuilder(loop, self, store_as)
 
     def choice(self) -> ChoiceBuilder[Self]:
         """Open a `Choice`. Go on with `when`, and close it with `end()`."""
         return ChoiceBuilder(Choice(), self)
 
     def do_try(self, cleanup_timeout: float = 30) -> TryBuilder[Self]:
-        """Open a `TryCatch`. One `end()` closes it, with its catches and its finally block.
+        """Open a `TryCatch`. One `end()` closes it, with all its sections.
 
         Args:
-            cleanup_timeout: Seconds that the finally block may go on after a cancellation.
+            cleanup_timeout: Seconds that its rollback, and then its finally section, may each go
+                on after a cancellation.
 
         Raises:
             ValueError: `cleanup_timeout` is negative.
@@ -203,8 +208,19 @@ class TryBuilder(_Nested[Outer], _Steps):
 
     One `end()` closes all its sections::
 
-        builder.do_try().exec(heat).do_catch(OSError).exec(alarm).do_finally().exec(off).end()
+        builder.do_try().exec(push).do_rollback().exec(restore).do_finally().exec(unlock).end()
     """
+
+    def do_rollback(self) -> Self:
+        """Open the section that runs if the try section starts and does not finish, for any reason.
+
+        It swallows nothing, and runs before the catches. See `TryCatch.do_rollback`.
+
+        Raises:
+            ValueError: This does not come right after the try section.
+        """
+        self._current().do_rollback()
+        return self
 
     def do_catch(self, *types: type[Exception], store_as: str | None = None) -> Self:
         """Open the section that runs if the try section fails with one of these errors.

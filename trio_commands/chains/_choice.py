@@ -47,9 +47,11 @@ class Choice(Block):
         return self._open(None, "otherwise")
 
     async def __call__(self, ctx: Context) -> None:
+        cursor = enclosing_cursor()
         for predicate, section in zip(self._predicates, self._sections, strict=True):
             if predicate is None or await call_user(predicate, ctx):
-                return await run_child(enclosing_cursor(), section, ctx)
+                return await run_child(cursor, section, ctx)
+            cursor.restart_watchdog()
             await check_for_stop()
 
     def _open(self, predicate: Predicate | None, label: str) -> Self:

@@ -1,4 +1,4 @@
-"""Protecting a finally block, and what it starts, from the cancellation of its run."""
+"""Protecting a rollback or finally section, and what it starts, from its run's cancellation."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._processor.rules.job import running_job
 from trio_commands.chains._failures import logger
 
 
@@ -20,6 +21,8 @@ class Shield:
         self.cancel_scope = trio.CancelScope(deadline=deadline, shield=True)
         self.done = trio.Event()
         self._extensions: list[trio.CancelScope] = []
+        self._job = running_job.get()
+        self._is_excused = False
 
     async def protect(self, what: str, work: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -32,6 +35,8 @@ class Shield:
             self.done.set()
             for cancel_scope in self._extensions:
                 cancel_scope.shield = False
+            if self._is_excused:
+                self._excuse_command_until(trio.current_time())
             if self.cancel_scope.cancelled_caught:
                 logger.error("%s passed its cleanup_timeout of %g s", what, self.timeout)
 
@@ -53,3 +58,10 @@ class Shield:
             self.cancel_scope.deadline = min(
                 self.cancel_scope.deadline, trio.current_time() + self.timeout
             )
+            self._excuse_command_until(self.cancel_scope.deadline)
+
+    def _excuse_command_until(self, time: float) -> None:
+        """Cleanup outlasts the watchdog on purpose, so the command must not be reported stuck."""
+        if self._job is not None:
+            self._is_excused = True
+            self._job.owner.excuse(self._job, self, time)

@@ -178,6 +178,11 @@ class Context(MutableMapping[str, Any]):
         return {key: value for key, value in visible.items() if value is not NO_RESULT}
 
 
+def scope_inside(given: Mapping[str, Any] | None) -> Context:
+    """The scope of a new run, whose writes leave the first variables as they were."""
+    return (given if isinstance(given, Context) else Context(given))._child()
+
+
 current_scope: ContextVar[Context] = ContextVar("current_scope")
 
 

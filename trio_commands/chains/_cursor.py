@@ -11,6 +11,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ from trio_commands._common.yielding import Pace
 from trio_commands.chains._cleanup import Shield
 from trio_commands.chains._steering import Steering
 from trio_commands.chains._structure import MAX_DEPTH, TOO_DEEP, Entry, Section
+from trio_commands.chains._watchdog import StepWatchdog
 
 STEPS_BETWEEN_CHECKS = 16
 YIELD_INTERVAL = 0.002
@@ -61,7 +63,7 @@ class RunState:
 
 
 class Cleanup(NamedTuple):
-    """A finally block that is running, and the nurseries outside its shield."""
+    """A rollback or finally section that is running, and the nurseries outside its shield."""
 
     shield: Shield
     wiretaps: trio.Nursery
@@ -79,8 +81,10 @@ class Cursor:
         "cleanup",
         "depth",
         "entry",
+        "excuses",
         "handled",
         "is_between_steps",
+        "is_branch",
         "is_step_unstarted",
         "nursery",
         "parent",
@@ -88,9 +92,11 @@ class Cursor:
         "run",
         "section",
         "serial",
+        "since",
         "skip_cancel_scope",
         "steering",
         "task",
+        "vouched_for",
         "wiretaps",
     )
 
@@ -119,6 +125,28 @@ class Cursor:
         # so that a consuming executor can take the step back.
         self.is_step_unstarted = False
         self.skip_cancel_scope: trio.CancelScope | None = None
+        self.since, self.excuses = 0.0, 0  # These two belong to the `StepWatchdog`.
+        self.is_branch = False  # Of a `Parallel` or a `Race`, which passes the step's result on.
+        self.vouched_for: object = None  # A result that may look like dropped work, and is not.
+
+    @property
+    def keeps_result(self) -> bool:
+        """Whether the current step's result ends up in a variable."""
+        if self.entry is not None and self.entry.store_as is not None:
+            return True
+        return self.is_branch and self.parent is not None and self.parent.keeps_result
+
+    @property
+    def has_started_a_step(self) -> bool:
+        return self.entry is not None and (self.entry.number > 1 or not self.is_step_unstarted)
+
+    @property
+    def watchdog(self) -> StepWatchdog | None:
+        return None if self.steering is None else self.steering.watchdog
+
+    def restart_watchdog(self) -> None:
+        if (watchdog := self.watchdog) is not None:
+            watchdog.lap(self)
 
     @property
     def is_paused(self) -> bool:
@@ -161,9 +189,9 @@ class Cursor:
         return printable(" > ".join(word for cursor in cursors for word in cursor._words()))
 
     @property
-    def step_numbers(self) -> list[int]:
+    def step_numbers(self) -> list[tuple[int, int]]:
         """A key that sorts branches in the order in which they were written."""
-        return [cursor._place[2] for cursor in self._outwards()][::-1]
+        return [cursor._place[1:] for cursor in self._outwards()][::-1]
 
     @property
     def _place(self) -> tuple[int, int, int]:
@@ -190,6 +218,7 @@ class Cursor:
 
 
 EACH_PASS = "each pass"  # The label of a loop's body.
+ROLLBACK = "rollback"
 
 
 class _PathNote(str):
@@ -205,6 +234,19 @@ def calling_cursor() -> Cursor | None:
     """The cursor whose step is making this call. Other tasks merely inherit the contextvar."""
     cursor = current_cursor.get()
     return cursor if cursor is not None and cursor.task is current_task() else None
+
+
+@contextmanager
+def unwatched(cursor: Cursor | None) -> Iterator[None]:
+    """The watchdog of a `ChainCommand` does not count this block, and starts afresh after it."""
+    watchdog = cursor and cursor.watchdog
+    if cursor and watchdog:
+        watchdog.excuse(cursor)
+    try:
+        yield
+    finally:
+        if cursor and watchdog:
+            watchdog.end_excuse(cursor)
 
 
 def check_for_stop() -> Awaitable[None]:

@@ -11,9 +11,9 @@ from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_name
-from trio_commands._common.trio_thread import current_trio_thread
 from trio_commands._common.workarounds.blocks import protected_block
-from trio_commands.chains._context import Context
+from trio_commands.chains._command import ChainCommand
+from trio_commands.chains._context import Context, scope_inside
 from trio_commands.chains._cursor import calling_cursor
 from trio_commands.chains._run import ChainRun, run_executor
 from trio_commands.chains._steering import Steering
@@ -41,6 +41,8 @@ class CommandExecutor(Block):
     Raises:
         TypeError: A step cannot be called with one argument, or `name` is not a string.
     """
+
+    _as_a_command = "chain.command()"  # The cure, if a processor is given the chain itself.
 
     def __init__(self, *steps: Step, name: str | None = None, consume: bool = False) -> None:
         check_name("name", name)
@@ -91,9 +93,21 @@ class CommandExecutor(Block):
         """
         parent = calling_cursor()
         steering = None if parent is None else parent.steering
-        run = ChainRun(self._sections[0], self._source, context, steering, is_continuous=False)
+        run = self._new_run(context, steering, is_continuous=False)
         await run._drive(parent)
         return run.context
+
+    def command(self, context: Mapping[str, Any] | None = None) -> ChainCommand:
+        """Make a new command that runs the steps, with a watchdog for each. See `ChainCommand`.
+
+        ::
+
+            scope = await processor.run(deploy.command({"hosts": hosts}))
+
+        Args:
+            context: The first variables. The run has a child scope, so they are not changed.
+        """
+        return ChainCommand(self._sections[0], self._source, context)
 
     def open_run(
         self, context: Mapping[str, Any] | None = None
@@ -140,12 +154,23 @@ class CommandExecutor(Block):
     ) -> AsyncIterator[ChainRun]:
         await trio.lowlevel.checkpoint()
         async with BareNursery(lone_child=True) as nursery:
-            section, steering = self._sections[0], Steering(current_trio_thread())
-            run = ChainRun(section, self._source, context, steering, is_continuous=is_continuous)
+            run = self._new_run(context, Steering(), is_continuous=is_continuous)
             nursery.start_soon(run._drive, None, name=self.name)
             with run._body_cancel_scope:
                 yield run
             run._queue.finish()
+
+    def _new_run(
+        self, context: Mapping[str, Any] | None, steering: Steering | None, *, is_continuous: bool
+    ) -> ChainRun:
+        section, scope = self._sections[0], scope_inside(context)
+        run = ChainRun(section, self._source, scope, steering, is_continuous=is_continuous)
+        scope._interrupt = run._state.interrupt
+        return run
+
+    @property
+    def _is_in_use(self) -> bool:
+        return self._is_part or bool(self._source.queues)
 
     def _entries(self) -> Iterable[Entry]:
         return self._source.steps()

@@ -24,7 +24,7 @@ def check_error_types(role: str, types: tuple[object, ...]) -> None:
         if not (isinstance(kind, type) and issubclass(kind, Exception)):
             raise TypeError(
                 f"{role} takes subclasses of Exception, not {kind!r}. "
-                "To clean up after a cancellation or Ctrl-C, use do_finally"
+                "To clean up after a cancellation or Ctrl-C, use do_rollback or do_finally"
             )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from types import CoroutineType
+from typing import Any
 
 import trio
 from trio.lowlevel import disable_ki_protection
@@ -22,7 +23,9 @@ from trio_commands.chains._cursor import (
     calling_cursor,
     check_for_stop,
     current_cursor,
+    unwatched,
 )
+from trio_commands.chains._dropped_work import plain_types, refuse_dropped_work
 from trio_commands.chains._failures import handling
 from trio_commands.chains._manual import Manual
 from trio_commands.chains._reporting import Report, reported
@@ -49,10 +52,11 @@ async def run_section(
     """
     run, task, steering, observers = cursor.run, cursor.task, cursor.steering, chain_observers.get()
     assert task is not None
+    watchdog = None if steering is None else steering.watchdog
     token = current_cursor.set(cursor)
     try:
         if steering is not None:
-            steering.cursors[cursor] = None
+            steering.enter(cursor)
         is_paused = await _check(cursor)
         for condition in passes:
             if condition is not None and not await _has_another_pass(condition, cursor):
@@ -69,14 +73,14 @@ async def run_section(
                         await _hold_before_step(cursor)
                         is_paused = False
                     try:
-                        result = entry.step(ctx)
-                        if result is not None and (
-                            type(result) is CoroutineType
-                            or (hasattr(result, "__await__") and is_awaitable(result))
-                        ):
-                            result = await (
-                                result if steering is None else _steered(result, cursor)
-                            )
+                        result: Any = entry.step(ctx)
+                        if result is not None and type(result) not in plain_types:
+                            if type(result) is CoroutineType or is_awaitable(result):
+                                result = await (
+                                    result if steering is None else _steered(result, cursor)
+                                )
+                            if result is not None and type(result) not in plain_types:
+                                refuse_dropped_work(cursor, result)
                     except BaseException as error:
                         ctx._store(entry.store_as, NO_RESULT)
                         if not (isinstance(error, Exception) and await _swallows(cursor, error)):
@@ -84,6 +88,10 @@ async def run_section(
                     else:
                         if entry.store_as is not None:
                             ctx._store(entry.store_as, result)
+                    if watchdog is not None:  # This is `watchdog.lap`, without the call.
+                        began, cursor.since = cursor.since, watchdog.now()
+                        if cursor.since >= began + watchdog.seconds:
+                            watchdog.on_expiry(cursor.path)
                     run.steps_until_check -= 1
                     if run.steps_until_check <= 0 or task.custom_sleep_data is not cursor:
                         is_paused = await _check(cursor)
@@ -124,7 +132,9 @@ async def _check(cursor: Cursor) -> bool:
 
 async def _has_another_pass(condition: Awaitable[object], cursor: Cursor) -> bool:
     cursor.entry = None
-    if not (answer := bool(await condition)):
+    answer = bool(await condition)
+    cursor.restart_watchdog()
+    if not answer:
         await _check(cursor)
     return answer
 
@@ -143,7 +153,8 @@ async def hold_if_paused(*, after: float | None = None) -> None:
     """
     cursor = calling_cursor()
     steering = cursor.steering if cursor and not cursor.cleanup else None
-    with steering.between_steps(cursor) if cursor and steering else nullcontext():
+    held = steering.between_steps(cursor) if cursor and steering else nullcontext()
+    with held, unwatched(cursor):
         if after is not None:
             await trio.sleep(after)
         if cursor and steering and steering.is_paused:
@@ -161,6 +172,7 @@ async def _swallows(cursor: Cursor, error: Exception) -> bool:
     """Call the section's handlers. True if a manual handler has swallowed the error."""
     raise_if_interrupted(error)
     cursor.note_path(error)
+    cursor.restart_watchdog()
     for handler in cursor.section.handlers:
         with handling(error):
             await cursor.run.check()

@@ -71,34 +71,34 @@ class Loop(Block):
         """
         raise NotImplementedError(f"{type(self).__name__} must define values(self, ctx)")
 
-    async def __call__(self, ctx: Context) -> None:
+    async def __call__(self, ctx: Context) -> object:
         variables, name = ctx._values, self.name
         earlier = _UNSET if name is None else variables.get(name, _UNSET)
         try:
-            await self._repeat(ctx)
+            return await self._repeat(ctx)
         finally:
             if name is not None and earlier is _UNSET:
                 variables.pop(name, None)
             elif name is not None:
                 variables[name] = earlier
 
-    async def _repeat(self, ctx: Context) -> None:
+    async def _repeat(self, ctx: Context) -> object:
         values: Any = self.values(ctx)
         if is_awaitable(values):
             values = await values
         if not isinstance(values, AsyncIterable):
-            await self._run_passes(ctx, self._bind_each(values, ctx))
-            return
+            return await self._run_passes(ctx, self._bind_each(values, ctx))
         iterator = aiter(values)
+        passes = (self._bind_next(iterator, ctx) for _ in itertools.count())
         try:
-            await self._run_passes(ctx, (self._bind_next(iterator, ctx) for _ in itertools.count()))
+            return await self._run_passes(ctx, passes)
         except BaseException as error:
             if hasattr(iterator, "aclose"):  # Or the garbage collector closes it, after the run.
                 with handling(error):
                     await iterator.aclose()
             raise
 
-    def _run_passes(self, ctx: Context, passes: Passes) -> Awaitable[None]:
+    def _run_passes(self, ctx: Context, passes: Passes) -> Awaitable[object]:
         body = self._sections[0]
         return run_section(enclosing_cursor().child(body), ctx, body.entries or _EMPTY_BODY, passes)
 
@@ -223,8 +223,8 @@ class WhileLoop(Loop):
         self._predicate = predicate
         self.__name__ = f"while {name_of(predicate)}"
 
-    async def _repeat(self, ctx: Context) -> None:
-        await self._run_passes(ctx, self._answers(ctx))
+    async def _repeat(self, ctx: Context) -> object:
+        return await self._run_passes(ctx, self._answers(ctx))
 
     def _answers(self, ctx: Context) -> Iterator[Any]:
         while answer := self._predicate(ctx):

@@ -104,6 +104,7 @@ class Manual:
             raise
         if isinstance(chain._answer, outcome.Error):
             reraise(chain._answer.error)
+        chain._cursor.vouched_for = chain._answer.value
         return chain._answer.value
 
 

@@ -16,7 +16,7 @@ from trio_commands._common.events import (
     new_id,
 )
 from trio_commands.chains._context import Context
-from trio_commands.chains._cursor import EACH_PASS, Cursor
+from trio_commands.chains._cursor import EACH_PASS, ROLLBACK, Cursor
 from trio_commands.chains._structure import Entry
 
 
@@ -27,6 +27,7 @@ class ChainEvent(Event):
     phase: str = "step"  # Or "attempt" or "paused".
     pass_number: int | None = None  # Only for a step directly in a loop's body.
     was_skipped: bool = False
+    is_rollback: bool = False  # Only for a step directly in a rollback section.
 
 
 class Tracer:
@@ -57,9 +58,11 @@ class Report:
         fields = kind, self.id, self._parent_id, self._name, 0, trio.current_time(), error
         pass_number = cursor.passes if is_step and cursor.section.label == EACH_PASS else None
         was_skipped = cursor.is_skipping and not isinstance(error, Exception)
+        is_rollback = is_step and cursor.cleanup is not None and cursor.section.label == ROLLBACK
+        extras = self._phase, pass_number, was_skipped, is_rollback
         for observer in self._observers:
             if isinstance(observer, Tracer):
-                call_observer(observer, ChainEvent(*fields, self._phase, pass_number, was_skipped))
+                call_observer(observer, ChainEvent(*fields, *extras))
             elif is_step:
                 call_observer(observer, Event(*fields))
 

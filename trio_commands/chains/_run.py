@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import cast
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -33,12 +32,12 @@ class ChainRun:
         self,
         section: Section,
         source: StepSource,
-        context: Mapping[str, Any] | None,
+        scope: Context,
         steering: Steering | None,
         *,
-        is_continuous: bool,
+        is_continuous: bool = False,
     ) -> None:
-        self.context = (context if isinstance(context, Context) else Context(context))._child()
+        self.context = scope
         self._section = section
         self._is_continuous = is_continuous
         self._state = RunState(steering)
@@ -47,7 +46,6 @@ class ChainRun:
         self._error: Exception | None = None
         self._body_cancel_scope = trio.CancelScope()  # Around the `async with` block, if any.
         self._task: trio.lowlevel.Task | None = None
-        self.context._interrupt = self._state.interrupt
 
     def __repr__(self) -> str:
         cursor = self._queue.cursor
@@ -104,9 +102,10 @@ class ChainRun:
     def pause(self) -> None:
         """Start no further step or attempt of a `retry`, in any branch or nested executor.
 
-        Running steps end as usual. Finally blocks, wiretaps and background steps are never held,
-        and nor is a chain that a step starts with `open_run` or in another task. The clocks of
-        `with_timeout`, `TimedLoop` and a command's watchdog go on.
+        Running steps end as usual. Rollback and finally sections, wiretaps and background steps are
+        never held, and nor is a chain that a step starts with `open_run` or in another task. The
+        clocks of `with_timeout`, `TimedLoop` and `time_limit` go on. So does the watchdog of any
+        command but a `ChainCommand`.
         """
         self._steering.pause()
 
@@ -121,12 +120,12 @@ class ChainRun:
 
         The step counts as done, so it can win a `Race`, but its `store_as` variable becomes
         missing. A `retry` is skipped with all its attempts, even while it is paused between two.
-        Blocks, the steps of a finally block, and steps that have yet to start are never skipped.
+        Blocks, rollback and finally steps, and steps that have yet to start are never skipped.
         """
         self._steering.skip()
 
     def interrupt(self) -> None:
-        """Cancel the running steps, run the finally blocks, and end with `ChainInterrupted`.
+        """Cancel the running steps, run their cleanup, and end with `ChainInterrupted`.
 
         A continuous run ends with no error.
         """

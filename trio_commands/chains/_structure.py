@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from types import FunctionType
 from typing import Any, Self
 
+from trio_commands import Command
 from trio_commands._common.callables import accepts, check_callable, name_of
 from trio_commands._common.quantities import check_name
 from trio_commands.chains._context import Context
@@ -147,6 +148,11 @@ class Block(Compound):
         self._open_section().handlers.append(handler)
         return self
 
+    @property
+    def _is_in_use(self) -> bool:
+        """Whether a step that is added to this block will ever run."""
+        return self._is_part
+
     def _open_section(self) -> Section:
         return self._sections[-1]
 
@@ -208,12 +214,21 @@ def check_variable(role: str, name: object) -> None:
 
 
 def check_step(step: object) -> None:
+    if type(step) is not FunctionType and _is_a_command(step):
+        raise TypeError(
+            f"{name_of(step)} is a command, which is used once, and a step may run many times: "
+            f"use `lambda ctx: processor.run({name_of(step)}(...))`"
+        )
     check_takes_one("a step", step, "ctx")
     if type(step) is FunctionType and step.__code__.co_flags & _GENERATOR:
         raise TypeError(
             f"{name_of(step)} is a generator function, so as a step it would do nothing: "
             "remove its yield, or pass it to ForEach"
         )
+
+
+def _is_a_command(step: object) -> bool:
+    return issubclass(step if isinstance(step, type) else type(step), Command)
 
 
 def check_takes_one(role: str, fn: object, argument: str) -> None:

@@ -1,4 +1,4 @@
-"""`TryCatch`: try, catch, and a finally that survives cancellation."""
+"""`TryCatch`: try and catch, with a rollback and a finally that survive cancellation."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_duration
 from trio_commands.chains._cleanup import Shield
 from trio_commands.chains._context import Context
-from trio_commands.chains._cursor import Cleanup, Cursor, enclosing_cursor
+from trio_commands.chains._cursor import ROLLBACK, Cleanup, Cursor, enclosing_cursor
 from trio_commands.chains._failures import (
     ErrorTypes,
     check_error_types,
@@ -32,16 +32,17 @@ class _Catch(NamedTuple):
 
 
 class TryCatch(Block):
-    """A step that is try, catch and finally. Its finally block can wait even when cancelled.
+    """A step that is try, rollback, catch and finally, in that order.
 
-    `add` appends to the try section, until `do_catch` or `do_finally` opens another::
+    `add` appends to the try section, until one of the `do_` methods opens another. Unlike Python's
+    `finally`, the rollback and finally sections can wait even when they are cancelled::
 
-        TryCatch().add(heat).do_catch(OSError).add(alarm).do_finally().add(heater_off)
+        TryCatch().add(push).do_rollback().add(restore).do_finally().add(unlock)
 
     Args:
-        cleanup_timeout: Seconds that the finally block may go on after a cancellation, or from its
-            own start if that is later. An overrun is cancelled and logged. An error that the block
-            raises after a cancellation is logged too.
+        cleanup_timeout: Seconds that the rollback, and then the finally section, may each go on
+            after a cancellation, or from its own start if that is later. An overrun is cancelled
+            and logged. An error that they raise after a cancellation is logged too.
 
     Raises:
         ValueError: `cleanup_timeout` is negative.
@@ -51,7 +52,30 @@ class TryCatch(Block):
         self.__name__ = "try"
         self._cleanup_timeout = check_duration("cleanup_timeout", cleanup_timeout)
         self._catches: list[_Catch] = []
+        self._rollback: Section | None = None
         self._finally: Section | None = None
+
+    def do_rollback(self) -> Self:
+        """Open the section that runs if the try section starts and does not finish, for any reason.
+
+        That covers an error, a timeout, a cancellation, an interrupt and Ctrl-C. The rollback
+        swallows nothing: the error goes on to the catches afterwards. But if the rollback fails,
+        its error replaces the earlier one, and is not offered to this block's catches.
+
+        Like a finally section it is shielded, and is never paused or skipped. It may find the work
+        half done or barely begun, so it must be harmless in every case.
+
+        Raises:
+            ValueError: This does not come right after the try section.
+        """
+        if len(self._sections) > 1:
+            raise ValueError(
+                f"do_rollback() after {self._sections[-1].label!r}: "
+                "a block has one rollback, right after its try section"
+            )
+        self._rollback = Section(ROLLBACK)
+        self._sections.append(self._rollback)
+        return self
 
     def do_catch(self, *types: type[Exception], store_as: str | None = None) -> Self:
         """Open the section that runs if the try section fails with one of these errors.
@@ -100,37 +124,47 @@ class TryCatch(Block):
         await cursor.run.check()  # No cleanup for a block whose first step cannot start.
         try:
             await self._attempt(cursor, ctx)
-        except GeneratorExit:  # The task is being thrown away, and may not await.
-            raise
         except BaseException as error:
-            with handling(error):
-                await self._clean_up(cursor, ctx, is_stopping=not isinstance(error, Exception))
+            await self._clean_up_after(error, self._finally, cursor, ctx)
             raise
-        await self._clean_up(cursor, ctx, is_stopping=False)
+        await self._clean_up(self._finally, cursor, ctx, is_stopping=False)
 
     async def _attempt(self, cursor: Cursor, ctx: Context) -> None:
+        attempt = cursor.child(self._sections[0])
         try:
-            await run_child(cursor, self._sections[0], ctx)
-        except Exception as error:
-            matches = [(d, c) for c in self._catches if (d := distance(error, c.types)) is not None]
-            if not matches:
+            await run_section(attempt, ctx, attempt.section.entries)
+        except BaseException as error:
+            if self._rollback is not None and attempt.has_started_a_step:
+                await self._clean_up_after(error, self._rollback, cursor, ctx)
+            if (catch := self._catch_for(error)) is None:
                 raise
-            _, catch = min(matches, key=lambda match: match[0])
             with handling(error):
                 await cursor.run.check()
                 ctx._store(catch.store_as, error)
                 await run_child(cursor, catch.section, ctx)
 
-    async def _clean_up(self, cursor: Cursor, ctx: Context, *, is_stopping: bool) -> None:
-        assert self._finally is not None
-        timeout, section = self._cleanup_timeout, cursor.child(self._finally)
+    def _catch_for(self, error: BaseException) -> _Catch | None:
+        matches = [(d, c) for c in self._catches if (d := distance(error, c.types)) is not None]
+        return min(matches, key=lambda match: match[0])[1] if matches else None
+
+    async def _clean_up_after(
+        self, error: BaseException, section: Section, cursor: Cursor, ctx: Context
+    ) -> None:
+        if not isinstance(error, GeneratorExit):  # A task that is being thrown away may not await.
+            is_stopping = not isinstance(error, Exception)
+            with handling(error):
+                await self._clean_up(section, cursor, ctx, is_stopping=is_stopping)
+
+    async def _clean_up(
+        self, section: Section, parent: Cursor, ctx: Context, *, is_stopping: bool
+    ) -> None:
+        timeout, cursor = self._cleanup_timeout, parent.child(section)
         shield = Shield(timeout, trio.current_time() + timeout if is_stopping else inf)
-        section.cleanup = Cleanup(shield, cursor.wiretaps, cursor.nursery)
+        cursor.cleanup = Cleanup(shield, parent.wiretaps, parent.nursery)
         run = _run_in_own_nurseries if is_stopping else run_section
         try:
-            await shield.protect(
-                "a finally block", partial(run, section, ctx, self._finally.entries)
-            )
+            work = partial(run, cursor, ctx, section.entries)
+            await shield.protect(f"a {section.label} block", work)
         except Exception as error:
             if not (is_stopping or trio.current_effective_deadline() == -inf):
                 raise

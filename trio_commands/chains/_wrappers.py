@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import random
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from math import inf
+from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands._common.callables import name_of
+from trio_commands._common.callables import check_plain, name_of
 from trio_commands._common.calling import call_user
 from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, describe, leaves
 from trio_commands._common.quantities import check_count, check_duration
 from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands.chains._context import Context, current_scope
-from trio_commands.chains._cursor import Cursor, calling_cursor, enclosing_cursor
+from trio_commands.chains._cursor import Cursor, calling_cursor, enclosing_cursor, unwatched
 from trio_commands.chains._failures import (
-    ErrorTypes,
     check_error_types,
     distance,
     handling,
@@ -37,8 +40,11 @@ from trio_commands.chains._structure import (
 def with_timeout(seconds: float, step: Step) -> Step:
     """Limit a step's time. A late step is cancelled, and fails with `CommandTimeoutError`.
 
+    In a `ChainCommand`, this limit takes the place of the step's watchdog, so it can also give a
+    step longer. If `step` is a block, the steps inside it keep their watchdogs.
+
     Args:
-        seconds: How long it may take. The clock goes on during a pause.
+        seconds: How long it may take, or `math.inf`. The clock goes on during a pause.
         step: Any step or block.
 
     Raises:
@@ -48,7 +54,7 @@ def with_timeout(seconds: float, step: Step) -> Step:
     check_duration("seconds", seconds)
 
     async def run(ctx: Context) -> object:
-        with trio.move_on_after(seconds) as timer:
+        with unwatched(calling_cursor()), trio.move_on_after(seconds) as timer:
             result = await call_user(step, ctx)
             if not timer.cancel_called:
                 return result
@@ -111,9 +117,11 @@ def logged(name: str, step: Step) -> Step:
 def retry(
     step: Step,
     *,
-    on: type[Exception] | tuple[type[Exception], ...],
+    on: type[Exception] | tuple[type[Exception], ...] | Callable[[Any], object],
     attempts: int = 3,
     backoff: float = 0.1,
+    max_backoff: float = 60,
+    jitter: float = 0,
 ) -> Step:
     """Run a step again when it fails. The last attempt's error is raised.
 
@@ -124,19 +132,24 @@ def retry(
 
     Args:
         step: Any step or block.
-        on: The errors to retry. There is no default: a write that timed out may have happened.
-            An `ExceptionGroup` is retried if every error in it matches.
+        on: The errors to retry: a class, a tuple of classes, or a plain function of the error that
+            says whether to. There is no default, since a write that timed out may have happened.
+            An `ExceptionGroup` is retried if every error in it would be.
         attempts: How many in all, with the first.
         backoff: Seconds before the second attempt. It doubles each time.
+        max_backoff: The doubling stops here, or at `backoff` if that is more.
+        jitter: The most seconds that are added at random to each wait, so that many chains that
+            failed together do not all come back together.
 
     Raises:
-        TypeError: `on` has a type that is not a subclass of `Exception`.
-        ValueError: `attempts` is below 1, or `backoff` is negative.
+        TypeError: `on` is async, or has a type that is not a subclass of `Exception`.
+        ValueError: `attempts` is below 1, or a duration is negative.
     """
-    types = on if isinstance(on, tuple) else (on,)
-    check_error_types("on", types)
+    matches = _test_of_errors(on)
     check_count("attempts", attempts)
-    check_duration("backoff", backoff)
+    longest = max(check_duration("backoff", backoff), check_duration("max_backoff", max_backoff))
+    if check_duration("jitter", jitter) == inf:
+        raise ValueError("jitter must be finite")
 
     async def attempt(number: int, ctx: Context) -> object:
         cursor = calling_cursor()
@@ -150,20 +163,29 @@ def retry(
                 return await attempt(number, ctx)
             except Exception as error:
                 raise_if_interrupted(error)
-                if not _is_worth_retrying(error, types):
+                if not _is_worth_retrying(error, matches):
                     raise
                 logger.info("retrying step %r after %s", name_of(step), describe(error))
                 with handling(error):
-                    await hold_if_paused(after=delay)
-            delay *= 2
+                    await hold_if_paused(after=delay + (jitter and random.uniform(0, jitter)))
+            delay = min(2 * delay, longest)
         return await attempt(attempts, ctx)
 
     return Wrapper(f"up to {attempts} attempts", run, step)
 
 
-def _is_worth_retrying(error: Exception, types: ErrorTypes) -> bool:
+def _test_of_errors(on: Any) -> Callable[[Exception], bool]:
+    if callable(on) and not isinstance(on, type):
+        check_plain("on", on)
+        check_takes_one("on", on, "error")
+        return lambda error: all(map(on, leaves(error)))
+    check_error_types("on", types := on if isinstance(on, tuple) else (on,))
+    return lambda error: distance(error, types) is not None
+
+
+def _is_worth_retrying(error: Exception, matches: Callable[[Exception], bool]) -> bool:
     was_cancelled = any(isinstance(leaf, CommandCancelled) for leaf in leaves(error))
-    return not was_cancelled and distance(error, types) is not None
+    return not was_cancelled and matches(error)
 
 
 def background(step: Step) -> Step:

@@ -89,7 +89,8 @@ class Marks:
         name = detail.name if isinstance(detail, enum.Enum) else event.name
         mark = Mark(lane, kind, event.id, event.parent_id, name, event.time, result_of(event))
         if isinstance(event, ChainEvent):
-            return self._pair(mark._replace(phase=event.phase, pass_number=event.pass_number))
+            mark = mark._replace(phase=event.phase, pass_number=event.pass_number)
+            return self._pair(mark._replace(traits=("rollback",)) if event.is_rollback else mark)
         if isinstance(detail, Traffic):
             head = bytes(detail.data[:MOST_BYTES]) if self._keeps_bytes else None
             return mark._replace(frame=Frame(len(detail.data), detail.fate, head))

@@ -7,7 +7,16 @@ import re
 from collections.abc import Iterable
 
 from trio_commands._common.callables import name_of
-from trio_commands.chains import Choice, CommandExecutor, Loop, Parallel, Race, Step, TryCatch
+from trio_commands.chains import (
+    Choice,
+    CommandExecutor,
+    Loop,
+    Parallel,
+    ParallelForEach,
+    Race,
+    Step,
+    TryCatch,
+)
 from trio_commands.chains._structure import (
     MAX_DEPTH,
     TOO_DEEP,
@@ -23,7 +32,7 @@ Loose = list[tuple[str, str]]
 
 
 def to_mermaid(executor: CommandExecutor) -> str:
-    """Draw a chain as a flowchart, with its loops, branches, catches and nested executors.
+    """Draw a chain as a flowchart, with its loops, branches, rollbacks, catches and nested chains.
 
     Nothing is run::
 
@@ -88,6 +97,10 @@ class _Chart:
 
     def _compound(self, step: Compound, loose: Loose) -> Loose:
         match step:
+            case ParallelForEach():
+                fork = self.node("[[{}]]", f"{step.__name__}\n({step._concurrency} at once)", loose)
+                ends = self.steps(step._entries(), [(fork, _arrow("each"))])
+                return [(self.node("[[{}]]", "all", ends), "-->")]
             case Loop():
                 head = self.node("{{{}}}", step.__name__, loose)
                 self._join(self.steps(step._entries(), [(head, _arrow("each"))]), head)
@@ -123,8 +136,15 @@ class _Chart:
     def _try(self, block: TryCatch, loose: Loose) -> Loose:
         head = self.node("([{}])", "try", loose)
         ends = self._section(block._sections[0], [(head, "-->")])
+        failed = [head]  # Where the arrows to the catches begin.
+        if block._rollback is not None:
+            rollback = self.node("([{}])", "rollback", [(head, _arrow("not finished", "-.->"))])
+            failed = [node for node, _ in self._section(block._rollback, [(rollback, "-->")])]
+            if block._finally is not None:
+                ends += [(node, "-.->") for node in failed]
         for catch in block._catches:
-            ends += self._section(catch.section, [(head, _arrow(catch.section.label, "-.->"))])
+            caught = _arrow(catch.section.label, "-.->")
+            ends += self._section(catch.section, [(node, caught) for node in failed])
         if block._finally is None:
             return ends
         return self._section(block._finally, [(self.node("([{}])", "finally", ends), "-->")])

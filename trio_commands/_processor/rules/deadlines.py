@@ -7,7 +7,7 @@ from math import inf
 
 from trio_commands._common.alarm import Alarm
 from trio_commands._common.timers import Timers
-from trio_commands._processor.rules.job import Job, logger
+from trio_commands._processor.rules.job import EXECUTING, Job, logger
 
 # Seconds that a body may take to unwind after its watchdog, before a warning is logged.
 GRACE = 0.1
@@ -23,11 +23,19 @@ class Deadlines:
         self._stalled_at = -inf  # When the alarm last rang late, as the whole loop was blocked.
         self._waiting = Timers[Job]()
         self._named: set[Job] = set()
+        self._excuses: dict[Job, dict[object, float]] = {}  # Until when each cleanup may go on.
 
     def watch_running(self, job: Job) -> None:
         if job.deadline < self._next_watchdog:
-            self._next_watchdog = job.deadline
-            self.ring_by(job.deadline + GRACE)
+            self._look_after(job.deadline)
+
+    def excuse(self, job: Job, cleanup: object, until: float) -> None:
+        self._excuses.setdefault(job, {})[cleanup] = until
+        self._look_after(until)
+
+    def _look_after(self, time: float) -> None:
+        self._next_watchdog = min(self._next_watchdog, time)
+        self.ring_by(time + GRACE)
 
     def watch_waiting(self, job: Job) -> None:
         self._waiting.set(job, job.deadline)
@@ -53,9 +61,10 @@ class Deadlines:
             self.ring_by(due)
             return
         named, self._named, self._next_watchdog = self._named, set(), inf
+        self._excuses = {job: e for job, e in self._excuses.items() if job.phase is EXECUTING}
         for job in running:
-            if now < job.deadline + GRACE:
-                self.watch_running(job)
+            if now < (due := max([job.deadline, *self._excuses.get(job, {}).values()])) + GRACE:
+                self._look_after(due)
                 continue
             self._named.add(job)
             if job not in named:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Protocol
 
 import outcome
 from trio import CancelScope, move_on_after
+from trio import Event as TrioEvent
 
 from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, reraise
 from trio_commands._common.events import Event, EventKind, new_id
@@ -61,10 +62,12 @@ class Owner(Protocol):
 
     label: str
     trio_thread: TrioThread
+    refuses_work: TrioEvent
     now: Callable[[], float]
 
     def withdraw(self, job: Job) -> None: ...
     def watch(self, job: Job) -> None: ...
+    def excuse(self, job: Job, cleanup: object, until: float) -> None: ...
     def report(self, job: Job, kind: EventKind, detail: Any) -> None: ...
     def halts(self, job: Job) -> bool: ...
     def refuse_deadlock(self, task: Any, waiting_for: str, job: Job | None = None) -> None: ...
@@ -85,6 +88,7 @@ class Cancellation(NamedTuple):
 
 
 ON_REQUEST = Cancellation("was cancelled")
+WITH_PROCESSOR = Cancellation("was cancelled, as its processor closed")
 
 
 class Job:
@@ -205,6 +209,14 @@ class Job:
             cap = self.since + self.options.time_limit
             self.deadline = self.scope.deadline = min(self.owner.now() + self.options.watchdog, cap)
             self.owner.watch(self)
+
+    def time_out(self, how: str) -> None:
+        """For a command that keeps a watchdog of its own, when that runs out."""
+        self.signal(
+            WATCHDOG, Failure(CommandTimeoutError(f"{self.title} {how}", self.command), None)
+        )
+        self.deadline = min(self.deadline, self.owner.now())
+        self.owner.watch(self)
 
     def is_overdue(self) -> bool:
         return self.phase is EXECUTING and self.owner.now() >= self.deadline

@@ -35,6 +35,7 @@ from collections.abc import Callable, Hashable, Iterable
 from math import inf
 from typing import Protocol
 
+import trio
 from trio.lowlevel import Task
 
 from trio_commands._common.errors import Halted, RecoveryError, describe
@@ -50,6 +51,7 @@ from trio_commands._processor.rules.job import (
     EXECUTING,
     QUEUED,
     SUBMITTED,
+    WITH_PROCESSOR,
     Cancellation,
     Job,
     logger,
@@ -71,7 +73,6 @@ WAIT, RECOVER, START = Action
 _RESERVATION = object()
 _REPLACED = Cancellation("was replaced by a newer one with the same key")
 _PREEMPTED = Cancellation("was preempted")
-_WITH_PROCESSOR = Cancellation("was cancelled, as its processor closed")
 
 
 class Supervisor(Protocol):
@@ -112,6 +113,7 @@ class Scheduler:
         self.at_rest = Broadcast()  # Woken when nothing runs, and nothing can start.
         self.label = ""  # What the messages of errors begin with, such as a device's name.
         self.is_paused = False
+        self.refuses_work = trio.Event()  # Set once the processor's block has ended.
         self.is_closing = False  # While closing, a recovery ends as soon as no job waits for it.
         self.current_halt: Halt | None = None
         self.held: dict[Task, Turn] = {}  # The innermost turn of each task that holds any.
@@ -262,6 +264,12 @@ class Scheduler:
             for level in self._nested
         )
         recovery.hold_timer(is_held_up, self.now())
+
+    def excuse(self, job: Job, cleanup: object, until: float) -> None:
+        """A chain's cleanup may keep this job, and those around it, past their watchdogs."""
+        for holder in (job, *(turn.holder for turn in job.level.enclosing_turns())):
+            if isinstance(holder, Job) and holder.phase is EXECUTING:
+                self.deadlines.excuse(holder, cleanup, until)
 
     def on_alarm(self) -> None:
         now = self.now()
@@ -616,7 +624,7 @@ class Scheduler:
     def _cancel_for_close(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
             if not job.options.urgent:
-                job.cancel(_WITH_PROCESSOR)
+                job.cancel(WITH_PROCESSOR)
 
     def refuse_deadlock(self, task: Task, waiting_for: str, job: Job | None = None) -> None:
         """Refuse a wait from inside a command, unless `job` can start beside that command."""

@@ -17,6 +17,7 @@ from trio_commands._common.quantities import check_duration
 from trio_commands._common.trio_thread import current_trio_thread
 from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.rules.job import (
+    EXECUTING,
     NEW,
     ON_REQUEST,
     Cancellation,
@@ -278,8 +279,8 @@ class Command(Generic[T]):
         """
         if seconds is not None:
             check_duration("seconds", seconds)
-        if (job := self._job).state is RUNNING:
-            job.call_soon(job.reset_watchdog, seconds)
+        if self._job.state is RUNNING:
+            self._feed_watchdog(seconds)
 
     def report_progress(self, done: float, total: float) -> None:
         """Tell the processor's observers how far the work has come. Works from any thread.
@@ -290,6 +291,9 @@ class Command(Generic[T]):
         """
         if (job := self._job).state is RUNNING:
             job.call_soon(job.owner.report, job, EventKind.PROGRESS, Progress(done, total))
+
+    def _feed_watchdog(self, seconds: float | None) -> None:
+        self._job.call_soon(self._job.reset_watchdog, seconds)
 
     def _default_name(self) -> str:
         return type(self).__name__
@@ -342,10 +346,10 @@ def _set_option(job: Job, name: str, seconds: float) -> None:
     """Honour an attribute that was set after the command was submitted."""
     if name in job.options.keywords:
         return
-    if name == "watchdog":
-        job.reset_watchdog(seconds)
+    if name == "watchdog" and job.phase is EXECUTING:
+        job.command._feed_watchdog(seconds)
     else:
-        job.options = job.options.replaced(delay_before_next=seconds)
+        job.options = job.options.replaced(**{name: seconds})
 
 
 def _is_cancelled_from_outside() -> bool:

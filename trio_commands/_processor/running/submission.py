@@ -35,7 +35,7 @@ def make_job(
     if code is None or not code.co_flags & CO_COROUTINE:
         if isinstance(work, Command):
             return _claim(work, args, given, scheduler, level, context)
-        _check_function(work)
+        _check_function(work, args)
         kind = CheckedCommand
     command: FunctionCommand[Any] = object.__new__(kind)
     command._fn = work
@@ -50,7 +50,9 @@ def unclaim(job: Job) -> None:
     job.options, job.context, job.deadline, job.phase = NO_OPTIONS, None, inf, NEW
 
 
-def _check_function(work: Any) -> None:
+def _check_function(work: Any, args: tuple[object, ...]) -> None:
+    if not args and (cure := getattr(type(work), "_as_a_command", None)):
+        raise TypeError(f"{name_of(work)!r} is a chain, not a command: submit `{cure}`")
     if isinstance(work, type) and issubclass(work, Command):
         raise TypeError(f"submit an instance, {work.__name__}(...), not the class itself")
     check_callable("work", work)
