@@ -12,32 +12,32 @@ from hypothesis import strategies as st
 from hypothesis.database import InMemoryExampleDatabase
 
 from tests.testing import bugs
-from trio_commands.testing import Deaf, Drop, FakeDevice, cancel_everywhere, explore
+from trio_commands.testing import Deaf, Drop, FakeDevice, explore
 
-STALL = r"the clock jumped .*"
+STALL = r"the whole program stalled for \S+ s"
 STORIES = {
-    bugs.finally_with_no_shield: r"the block was cancelled .* at finally_with_no_shield.*",
-    bugs.await_between_acquire_and_try: r"the block was cancelled .*",
+    bugs.finally_with_no_shield: "the block at finally_with_no_shield was cancelled .*",
+    bugs.await_between_acquire_and_try: "the block at .* was cancelled in the main task",
     bugs.lost_wake_up: STALL,
     bugs.log_closed_before_its_sampler_stops: STALL,
-    bugs.item_handed_to_a_cancelled_waiter: r"the block was cancelled at step \d+, at take",
+    bugs.item_handed_to_a_cancelled_waiter: "the block at take was cancelled in task 'take'",
     bugs.locks_in_opposite_orders: STALL,
-    bugs.cleanup_skipped_in_a_back_off: r"request \d, b'read', got .*\nthe block was .* > read",
+    bugs.cleanup_skipped_in_a_back_off: r"request \d to the fake 'device' got .*\nthe block .*",
 }
 
 
 def story_of(scenario, kind=(AssertionError, ExceptionGroup), **options):
-    """Without its heading, times and files."""
+    """Its numbered lines, without their numbers, times and files."""
     with pytest.raises(kind) as caught:
         explore(scenario, **{"seed": 0} | options)
     [note] = caught.value.__notes__
-    return re.sub(r"  after \S+ s, |\S+\.py:\d+ in ", "", note).splitlines()
+    return re.findall(r"^  \d+\. At \S+ s, (.*)", re.sub(r" \(\S+\.py:\d+\)", "", note), re.M)
 
 
 @pytest.mark.parametrize("bug", bugs.BUGS)
 def test_the_bug_is_found_and_its_story_has_nothing_to_spare(bug, caplog):
-    _, *story = story_of(partial(bug, is_mended=False))
-    told = "\n".join(line for line in story if "was raised at" not in line)
+    story = story_of(partial(bug, is_mended=False))
+    told = "\n".join(line for line in story if "interrupted" not in line)
     assert re.fullmatch(STORIES[bug], told)
 
 
@@ -50,7 +50,9 @@ def test_the_first_run_is_undisturbed_and_its_failure_is_raised_as_it_is():
     async def scenario(trial):
         raise OSError(trial.draw(st.integers(3, 9)))
 
-    assert story_of(scenario, OSError) == ["in the undisturbed run:", "the scenario drew 3"]
+    with pytest.raises(OSError, match="3\nThe undisturbed run failed"):
+        explore(scenario)
+    assert story_of(scenario, OSError) == ["the scenario drew 3"]
 
 
 def test_the_order_of_tasks_varies():
@@ -104,7 +106,7 @@ def test_a_block_can_be_cancelled_before_its_first_line():
         with trial.cancellable() as scope:
             assert not scope.cancel_called
 
-    assert story_of(scenario)[1:] == ["the block was cancelled on entry, at scenario"]
+    assert story_of(scenario) == ["the block at scenario was cancelled in the main task"]
 
 
 def test_a_retry_that_the_first_run_never_made_can_fail_too():
@@ -117,8 +119,8 @@ def test_a_retry_that_the_first_run_never_made_can_fail_too():
                 return await stream.receive_some()
         raise TimeoutError
 
-    _, *story = story_of(scenario, TimeoutError)
-    assert story == ["request 1, b'a', got Drop()", "request 2, b'a', got Drop()"]
+    story = story_of(scenario, TimeoutError, runs=2_000)  # About one run in 60 has both faults.
+    assert story == ["request 1 to the fake got Drop()", "request 2 to the fake got Drop()"]
 
 
 def test_data_shrinks_and_may_be_rejected():
@@ -126,7 +128,7 @@ def test_data_shrinks_and_may_be_rejected():
         assume(number := trial.draw(st.integers(0, 999)))
         assert number < 70
 
-    assert story_of(scenario)[1:] == ["the scenario drew 70"]
+    assert story_of(scenario) == ["the scenario drew 70"]
 
 
 def test_a_draw_that_hypothesis_stops_inside_a_write_is_no_failure():
@@ -150,7 +152,7 @@ def test_the_crash_of_a_fake_is_not_hidden_by_what_follows_from_it():
         finally:
             raise OSError
 
-    assert story_of(scenario, ZeroDivisionError) == ["in the undisturbed run"]
+    assert story_of(scenario, ZeroDivisionError) == []
 
 
 def test_a_seed_repeats_the_search_and_the_database_remembers_a_failure():
@@ -173,22 +175,6 @@ def test_a_seed_repeats_the_search_and_the_database_remembers_a_failure():
         assert runs_of(None)[:2] == [0, smallest]
     finally:
         settings.load_profile(before)
-
-
-def test_cancel_everywhere_names_the_line_of_the_task_and_not_of_its_nursery():
-    async def heat():
-        state.append("on")
-        await trio.sleep(1)
-        state.pop()
-
-    async def scenario():
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(heat)
-
-    state = []
-    with pytest.raises(AssertionError) as caught:
-        cancel_everywhere(scenario, check=lambda: not state)
-    assert re.search(r"cancelled at step \d+, at \S+ in heat$", caught.value.__notes__[0], re.M)
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,7 @@ def find(machine, kind):
         (GoesOnAfterATimeout, AssertionError, "wrong answer"),
         (DrainsTooBriefly, AssertionError, "wrong answer"),
         (NeedsOneTaskOrder, AssertionError, "unlucky order"),
-        (Deadlocks, AssertionError, "in take_both"),
+        (Deadlocks, AssertionError, "at take_both"),
         (DeadlocksUnderAShield, AssertionError, "deadlock in in_the_foreground: every task"),
         (DeadlocksBesideATicker, AssertionError, "deadlock in in_the_foreground: it has not"),
         (CrashesInTheBackground, OSError, "crashed"),

@@ -21,7 +21,7 @@ async def recipe(self=None):
 
 
 def lines_of(error):
-    return re.sub(r"\S+\.py:\d+ in ", "", str(error)).splitlines()
+    return re.sub(r" \(\S+\.py:\d+\)", "", str(error)).splitlines()
 
 
 def test_the_step_limit_says_that_it_is_one_and_can_be_raised():
@@ -74,8 +74,8 @@ def test_a_deadlock_shows_the_users_tasks_first_and_folds_the_librarys():
     head, main, first, second, folded = lines_of(caught.value)
     assert head == "deadlock in scenario: every task is waiting, and no timer is set"
     assert main == "  the main task is waiting at scenario"
-    assert first == "  p worker is waiting at stuck"
-    assert second.startswith("  waiter is waiting at ")
+    assert first == "  task 'p worker' is waiting at stuck"
+    assert second.startswith("  task 'waiter' is waiting at ")
     assert folded == "  the library's own tasks: p alarm, p watcher, q alarm (2), q watcher (2)"
 
 

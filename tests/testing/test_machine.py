@@ -126,7 +126,7 @@ def test_even_a_shield_that_cannot_be_found_does_not_keep_the_run_alive():
             await trio.sleep_forever()
 
     with pytest.raises(
-        AssertionError, match=r"(?s)deadlock in stuck.*test_machine.py:\d+ in stuck"
+        AssertionError, match=r"(?s)deadlock in stuck.*at stuck \(test_machine.py:\d+\)"
     ):
         run_one_rule(stuck)
     assert not trio.lowlevel.in_trio_run()

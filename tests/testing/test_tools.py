@@ -46,7 +46,7 @@ class Heater:
 def test_cancel_everywhere_finds_a_cleanup_that_lacks_its_shield():
     heater = Heater()
     assert cancel_everywhere(partial(heater.scenario, True), check=heater.check) > 5
-    with pytest.raises(AssertionError, match=r"cancelled at step \d+, at .*py:\d+ in scenario"):
+    with pytest.raises(AssertionError, match=r"main task was at scenario \(test_tools.py:\d+\)"):
         cancel_everywhere(partial(heater.scenario, False), check=heater.check)
 
 

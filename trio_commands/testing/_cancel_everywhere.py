@@ -13,6 +13,7 @@ from trio_commands._common.errors import add_note, reraise
 from trio_commands.testing._guest import DEADLOCK_AFTER, MAX_STEPS, Limits
 from trio_commands.testing._plans import Kind, Moment, Plan
 from trio_commands.testing._searching import check_outside_trio, once
+from trio_commands.testing._story import UNDISTURBED
 from trio_commands.testing._trial import Run, Trial
 
 _STEPS = Kind.CANCEL, Moment.AFTER_STEP
@@ -46,7 +47,7 @@ def cancel_everywhere(
 
     Raises:
         AssertionError: A run deadlocked or hit a limit, or `check` returned False.
-        Exception: Whatever `scenario` or `check` raised, with a note of the step and the line.
+        Exception: Whatever `scenario` or `check` raised, with a note of where each task was.
         RuntimeError: It was called inside Trio.
         TypeError: An argument has the wrong type.
         ValueError: `deadlock_after` is negative, or `max_steps` is below 1.
@@ -58,10 +59,10 @@ def cancel_everywhere(
     check_outside_trio("cancel_everywhere")
 
     async def cancellable(trial: Trial) -> None:
-        with trial.cancellable():
+        with trial._run.cancellable("the scenario"):
             await scenario()
 
-    def attempt(plan: Plan) -> None:
+    def attempt(plan: Plan, heading: str) -> None:
         def perform(data: st.DataObject) -> None:
             """A failure is kept from Hypothesis, which would run the scenario a second time."""
             endings.append(capture(run.perform, cancellable, name_of(scenario), limits, data.draw))
@@ -74,13 +75,13 @@ def cancel_everywhere(
             if check is not None:
                 _call_check(check)
         except BaseException as error:
-            add_note(error, "\n".join(run.story) or "in the undisturbed run")
+            add_note(error, run.story.under(heading))
             raise
 
-    attempt(first := Plan())
+    attempt(first := Plan(), UNDISTURBED)
     steps = first.counts[_STEPS]
     for step in range(1, steps + 1):
-        attempt(Plan({(_STEPS, step): 0}))
+        attempt(Plan({(_STEPS, step): 0}), f"The run that was cancelled at step {step} failed")
     return steps + 1
 
 

@@ -13,6 +13,7 @@ from trio_commands._common.quantities import check_count, check_duration
 from trio_commands.testing._guest import DEADLOCK_AFTER, MAX_STEPS, Limits
 from trio_commands.testing._plans import PLAN_SIZE, Plan, plan_from
 from trio_commands.testing._searching import check_outside_trio, once, search
+from trio_commands.testing._story import UNDISTURBED, Story
 from trio_commands.testing._trial import Run, Trial
 
 
@@ -45,8 +46,9 @@ def explore(
         runs: About how many to try.
         max_stall: How many seconds the clock may jump in one run, as when the machine is busy.
             Keep it below the scenario's shortest timeout.
-        seed: Makes the search the same each time. Without one, a failure is kept in Hypothesis's
-            database, and is tried first the next time.
+        seed: Makes the search repeatable. Hypothesis also tries constants that it finds in your
+            imported modules, so it can differ once those do. Without a seed, a failure is kept in
+            Hypothesis's database, and is tried first the next time.
         deadlock_after: Virtual seconds after which a run whose tasks keep ticking is stuck.
         max_steps: How many task steps one run may take, or `math.inf`.
 
@@ -66,7 +68,7 @@ def explore(
     if check_duration("max_stall", max_stall) == inf:
         raise ValueError("max_stall must be finite: keep it below the scenario's shortest timeout")
     check_outside_trio("explore")
-    count, story, first = 0, list[str](), Plan()
+    count, story, first = 0, Story(), Plan()
 
     def attempt(plan: Plan, data: st.DataObject) -> None:
         nonlocal count, story
@@ -81,14 +83,14 @@ def explore(
     def disturb(drawn: bytes, data: st.DataObject) -> None:
         attempt(plan_from(drawn, first.census), data)
 
-    heading = "in the undisturbed run"
+    heading = UNDISTURBED
     try:
         once(count_chances)
-        heading = "in this run, with its own order of tasks"
+        heading = "The smallest run that failed, with its tasks in a random order"
         if runs > 1:
             search(disturb, PLAN_SIZE, _full_name(scenario), runs - 1, seed)
     except BaseException as error:  # Hypothesis's last run is of the smallest failure.
-        add_note(error, "\n  ".join([heading + ":" * bool(story), *story]))
+        add_note(error, story.under(heading))
         raise
     return count
 

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from typing import Any
 
 import trio
+from trio.lowlevel import RunVar
 
 from trio_commands._common.callables import check_callable, check_plain
 from trio_commands._common.quantities import check_flag
 from trio_commands.devices import Datagrams, FrameTest, Framing
+from trio_commands.devices._io.serial import opening_device
 from trio_commands.devices._protocol.framing import check_bytes
 from trio_commands.testing._fake_wire import (
-    Admit,
     Backend,
     ChannelConnection,
     Connection,
@@ -23,6 +24,20 @@ from trio_commands.testing._fake_wire import (
 from trio_commands.testing._faults import Deaf, Fault, check_fault
 from trio_commands.testing._peers import Model, Peer
 from trio_commands.testing._replay import Replay
+
+
+class Overseer:
+    """Sees every request to every fake of a Trio run. A trial is one; this one does nothing."""
+
+    def fault_for(self, fake: FakeDevice) -> Fault | None:
+        """For a request that no queued fault is meant for."""
+        return None
+
+    def note_request(self, fake: FakeDevice, request: bytes, fault: Fault | None) -> None:
+        """Called before the request is carried out."""
+
+
+overseer = RunVar("overseer", default=Overseer())
 
 
 class FakeDevice:
@@ -35,6 +50,8 @@ class FakeDevice:
         respond: Called with each request as it arrives. It returns a frame, a list of frames, or
             None for no reply. If it is async, the next request waits for it.
         framing: The peer's own, so it decodes what the driver encodes.
+        name: What the story of a failure calls it. By default, the name of the device that
+            opened it last.
         echo: Whether all that is written to it comes straight back.
         gateway: Whether late replies come on the next connection, as from a gateway or a serial
             port. Otherwise they end with their own.
@@ -48,25 +65,35 @@ class FakeDevice:
         respond: Callable[[bytes], Any],
         framing: Framing,
         *,
+        name: str | None = None,
         echo: bool = False,
         gateway: bool = False,
     ) -> None:
         check_callable("respond", respond)
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {name!r}")
         self.received: list[bytes] = []
+        self._name = name
+        self._opened_by: str | None = None
         self._peer: Peer = Model(respond, framing)
         self._echo = check_flag("echo", echo)
         self._is_gateway = check_flag("gateway", gateway)
         self._faults: deque[tuple[Fault | None, FrameTest | None]] = deque()
-        self._unqueued_fault: Admit = lambda request: None  # A trial puts its own here.
         self._newest: Connection | None = None
         self._connections: list[Connection] = []  # Those that a power cut may still affect.
         self._unread: list[bytes] = []
         self._is_powered = True
 
+    @property
+    def name(self) -> str | None:
+        """The name that it was given, or else that of the device that opened it last, if any."""
+        return self._name or self._opened_by
+
     @staticmethod
     def replaying(
         path: str | os.PathLike[str],
         *,
+        name: str | None = None,
         ids: slice | None = None,
         otherwise: Callable[[bytes], Any] | None = None,
     ) -> FakeDevice:
@@ -78,6 +105,7 @@ class FakeDevice:
 
         Args:
             path: The file. Every recording in it is used.
+            name: As for `FakeDevice`.
             ids: Which bytes of a request differ from run to run, such as `slice(0, 2)` for Modbus
                 TCP. They are ignored in matching, and copied from a request into its reply.
             otherwise: Called with a request that was not recorded. It returns the bytes to send,
@@ -92,7 +120,7 @@ class FakeDevice:
             raise TypeError(f"ids must be a slice, such as slice(0, 2), not {ids!r}")
         if otherwise is not None:
             check_callable("otherwise", otherwise)
-        fake = FakeDevice(bytes, Datagrams())  # The recording takes the place of both.
+        fake = FakeDevice(bytes, Datagrams(), name=name)  # The recording replaces these two.
         fake._peer = Replay(path, ids or slice(0), otherwise)
         return fake
 
@@ -108,6 +136,7 @@ class FakeDevice:
         await trio.lowlevel.checkpoint()
         if not self._is_powered:
             raise ConnectionRefusedError("the fake device is powered off")
+        self._opened_by = opening_device.get()
         backend = self._shared_backend() or Backend(self._peer)
         kind = ChannelConnection if self._peer.has_datagrams else StreamConnection
         self._newest = connection = kind(backend, self._admit, echo=self._echo)
@@ -175,6 +204,7 @@ class FakeDevice:
 
     def _admit(self, request: bytes) -> Fault | None:
         fault = self._fault_for(request)
+        overseer.get().note_request(self, request, fault)
         if not isinstance(fault, Deaf):
             self.received.append(request)
         return fault
@@ -184,4 +214,4 @@ class FakeDevice:
             if when is None or when(request):
                 del self._faults[number]
                 return fault
-        return self._unqueued_fault(request)
+        return overseer.get().fault_for(self)

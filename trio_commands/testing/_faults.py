@@ -1,4 +1,7 @@
-"""What can go wrong with a request, or with its reply."""
+"""What can go wrong with a request, or with its reply.
+
+The story of a failure quotes the first line of a fault's docstring.
+"""
 
 from __future__ import annotations
 

@@ -17,6 +17,7 @@ from trio.lowlevel import RunVar, Task
 from trio.testing import MockClock, active_thread_count
 
 from trio_commands._common.quantities import check_duration, check_limit
+from trio_commands.testing._places import MAIN_TASK, TaskCounter
 from trio_commands.testing._stuck import describe_tasks, force_awake, remove_shields
 
 QUIET_TICKS = 5  # Jumping the clock takes two or three, in which no task runs.
@@ -71,7 +72,7 @@ class GuestRun(trio.abc.Instrument):
             done_callback=self._note_ending,
             host_uses_signal_set_wakeup_fd=True,
             clock=self._clock,
-            instruments=[self],
+            instruments=[self, TaskCounter()],
         )
 
     def before_task_step(self, task: Task) -> None:
@@ -97,6 +98,7 @@ class GuestRun(trio.abc.Instrument):
 
     async def _main(self, main: Callable[[], Awaitable[object]]) -> None:
         self._task = trio.lowlevel.current_task()
+        self._task.name = MAIN_TASK
         _current.set(self)
         with self._scope:
             await main()
@@ -126,6 +128,11 @@ class GuestRun(trio.abc.Instrument):
 
 
 _current: RunVar[GuestRun | None] = RunVar("guest_run", default=None)
+
+
+def is_abandoned() -> bool:
+    """Whether this example or trial is being ended by force, after a deadlock or a crash."""
+    return (guest := _current.get()) is not None and guest._scope.cancel_called
 
 
 def report_crash(error: BaseException) -> None:

@@ -13,19 +13,26 @@ import outcome
 import trio
 from trio.lowlevel import Task
 
-from trio_commands.testing._places import family, frames_of, is_the_users, module_of, whereabouts
+from trio_commands.testing._places import (
+    called,
+    family,
+    frames_of,
+    is_the_users,
+    module_of,
+    whereabouts,
+)
 
 _OURS = "trio_commands."
 
 
 def describe_tasks(root: Task) -> str:
     """A line for each of the user's tasks, and then one for all of the library's."""
-    lines, folded = [f"the main task is waiting at {whereabouts(root)}"], Counter[str]()
-    for task in list(family(root))[1:]:
-        if _is_the_librarys(task):
+    lines, folded = list[str](), Counter[str]()
+    for task in family(root):
+        if task is not root and _is_the_librarys(task):
             folded[task.name.removeprefix(_OURS)] += 1
         else:
-            lines.append(f"{task.name} is waiting at {whereabouts(task)}")
+            lines.append(f"{called(task)} is waiting at {whereabouts(task)}")
     if folded:
         names = (name if count == 1 else f"{name} ({count})" for name, count in folded.items())
         lines.append(f"the library's own tasks: {', '.join(names)}")

@@ -25,17 +25,24 @@ from trio.lowlevel import Task
 from trio.testing import MockClock
 
 from trio_commands._common.errors import reraise
-from trio_commands.devices._protocol.errors import preview
-from trio_commands.testing._fake_device import FakeDevice
+from trio_commands.testing._fake_device import FakeDevice, Overseer, overseer
 from trio_commands.testing._faults import Fault, check_fault, faults
-from trio_commands.testing._guest import GuestRun, Limits
-from trio_commands.testing._places import Place, calling_line, cancelled_at, users_lines, waiting_in
+from trio_commands.testing._guest import GuestRun, Limits, is_abandoned
+from trio_commands.testing._places import (
+    Place,
+    called,
+    calling_line,
+    cancelled_at,
+    family,
+    places_of,
+    users_lines,
+)
 from trio_commands.testing._plans import Chance, Kind, Moment, Plan
+from trio_commands.testing._story import Story
 
 T = TypeVar("T")
 Draw = Callable[[st.SearchStrategy[Any]], Any]
 _CLEAN_FAULTS = faults()
-MOST_TASKS_TOLD = 5
 
 
 class Trial:
@@ -50,7 +57,7 @@ class Trial:
 
         There may be several, in any tasks. The scenario goes on after the block.
         """
-        with trio.CancelScope() as scope, self._run.watching(scope):
+        with self._run.cancellable(f"the block at {calling_line()}") as scope:
             yield scope
 
     def inject_faults(
@@ -68,9 +75,7 @@ class Trial:
         if not isinstance(fake, FakeDevice):
             raise TypeError(f"fake must be a FakeDevice, not {fake!r}")
         _check_strategy(strategy)
-        fake._unqueued_fault = lambda request: self._run.fault_for(
-            request, len(fake.received) + 1, strategy
-        )
+        self._run.fault_strategies[fake] = strategy
 
     def draw(self, strategy: st.SearchStrategy[T]) -> T:
         """A value that varies from run to run, and shrinks with a failure.
@@ -83,7 +88,7 @@ class Trial:
         """
         _check_strategy(strategy)
         value: T = self._run.draw(strategy)
-        self._run.tell(f"the scenario drew {value!r}")
+        self._run.story.tell(f"the scenario drew {value!r}")
         return value
 
 
@@ -95,30 +100,33 @@ def _check_strategy(strategy: object) -> None:
 class _Target:
     """A scope that may be cancelled."""
 
-    def __init__(self, scope: trio.CancelScope) -> None:
-        self.scope = scope
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.scope = trio.CancelScope()
         self.task = trio.lowlevel.current_task()
-        self.outer_nurseries = len(self.task.child_nurseries)
-        self.told: list[Place] = []  # Where its tasks were when it was cancelled.
+        self.told: list[Place] | None = None  # Where the tasks were when it was cancelled.
 
 
-class Run(trio.abc.Instrument):
+class Run(trio.abc.Instrument, Overseer):
     """The inside of a trial. `story` tells what was done to it."""
 
     def __init__(self, plan: Plan, max_stall: float) -> None:
-        self.story: list[str] = []
+        self.story = Story()
+        self.fault_strategies: dict[FakeDevice, st.SearchStrategy[Fault | None]] = {}
         self._plan = plan
         self._stall_left = max_stall
         self._stop: BaseException | None = None
         self._targets: list[_Target] = []
-        self._steps = 0
         self._place = Place()
         self._time_seen = 0.0
+        self._steps_after_stall: dict[float, list[str]] = {}  # By the time at which it ended.
 
     def perform(
         self, scenario: Callable[[Trial], Awaitable[object]], name: str, limits: Limits, draw: Draw
     ) -> None:
         async def main() -> None:
+            self._main_task = trio.lowlevel.current_task()
+            overseer.set(self)
             trio.lowlevel.add_instrument(self)
             try:
                 await scenario(Trial(self))
@@ -134,9 +142,6 @@ class Run(trio.abc.Instrument):
         finally:
             if self._stop is not None:
                 reraise(self._stop)
-
-    def tell(self, text: str) -> None:
-        self.story.append(f"after {trio.current_time():g} s, {text}")
 
     def draw(self, strategy: st.SearchStrategy[Any]) -> Any:
         try:
@@ -154,45 +159,48 @@ class Run(trio.abc.Instrument):
     def before_task_step(self, task: Task) -> None:
         self._place = users_lines(task) or self._place
         self._offer_cancellation(Moment.BEFORE_STEP)
+        steps = self._steps_after_stall.get(trio.current_time())
+        if steps is not None and not is_abandoned() and (place := users_lines(task)):
+            steps.append(f"then {called(task)} went on from {Place(place[-1:])}")
 
     def after_task_step(self, task: Task) -> None:
-        self._steps += 1
         self._place = users_lines(task) or self._place
         self._offer_cancellation(Moment.AFTER_STEP)
         self._offer_stall(Moment.AFTER_STEP)
 
     @contextmanager
-    def watching(self, scope: trio.CancelScope) -> Iterator[None]:
-        self._targets.append(target := _Target(scope))
-        place = calling_line()
-        if self._plan.strike(Chance(Kind.CANCEL, Moment.ENTRY, place)) is not None:
-            self._cancel(target, "on entry", [place])
-        try:
-            yield
-        except BaseException as error:
-            # A task that had been woken already goes on to its next checkpoint.
-            line = cancelled_at(error)
-            if target.told and line and not any(line[0] in place for place in target.told):
-                self.tell(f"the cancellation was raised at {line}")
-            raise
-        finally:
-            if not target.told:
-                self._targets.remove(target)
+    def cancellable(self, name: str) -> Iterator[trio.CancelScope]:
+        self._targets.append(target := _Target(name))
+        with target.scope:
+            if self._plan.strike(Chance(Kind.CANCEL, Moment.ENTRY, name)) is not None:
+                self._cancel(target, {target.task: calling_line()})
+            try:
+                yield target.scope
+            except BaseException as error:
+                # A task may go on from where it was: if it was awake already, or in a `finally`.
+                place = cancelled_at(error)
+                if target.told is not None and place and str(place) not in map(str, target.told):
+                    self.story.tell(f"the cancellation interrupted {place}")
+                raise
+            finally:
+                if target.told is None:
+                    self._targets.remove(target)
 
-    def fault_for(
-        self, request: bytes, number: int, strategy: st.SearchStrategy[Fault | None]
-    ) -> Fault | None:
+    def fault_for(self, fake: FakeDevice) -> Fault | None:
+        if fake not in self.fault_strategies:
+            return None
         if self._plan.strike(Chance(Kind.FAULT, Moment.REQUEST, self._place)) is None:
             return None
-        if (fault := check_fault(self.draw(strategy))) is not None:
-            self.tell(f"request {number}, {preview(request)}, got {fault}")
-        return fault
+        return check_fault(self.draw(self.fault_strategies[fake]))
+
+    def note_request(self, fake: FakeDevice, request: bytes, fault: Fault | None) -> None:
+        self.story.note_request(fake, request, fault)
 
     def _offer_stall(self, moment: Moment) -> None:
         if self._stall_left > 0:
             luck = self._plan.strike(Chance(Kind.STALL, moment, self._place))
             if luck is not None:
-                self._stall(self._stall_left * min(1, 3 * luck), moment)  # Most take all there is.
+                self._stall(self._stall_left * min(1, 3 * luck))  # Most take all there is.
         self._time_seen = trio.current_time()
 
     def _offer_cancellation(self, moment: Moment) -> None:
@@ -200,22 +208,23 @@ class Run(trio.abc.Instrument):
             luck = self._plan.strike(Chance(Kind.CANCEL, moment, self._place))
             if luck is not None:
                 target = self._targets[int(luck * len(self._targets))]
-                places = waiting_in(target.task, target.outer_nurseries)
-                self._cancel(target, f"at step {self._steps}", places)
+                # Not only the block's tasks: a command that it awaits runs in the processor's.
+                self._cancel(target, places_of([*family(target.task), *family(self._main_task)]))
 
     # Doing it
 
-    def _stall(self, seconds: float, moment: Moment) -> None:
-        where = "as a timer was due" if moment is Moment.TIMER else f"at {self._place}"
-        self.tell(f"the clock jumped {seconds:.3g} s, {where}")
+    def _stall(self, seconds: float) -> None:
+        """The story has the steps that follow, as their order is what a stall changes."""
+        steps = self.story.tell(f"the whole program stalled for {seconds:.3g} s")
         clock = trio.lowlevel.current_clock()
         assert isinstance(clock, MockClock)
         clock.jump(seconds)
         self._stall_left -= seconds
+        self._steps_after_stall[clock.current_time()] = steps
 
-    def _cancel(self, target: _Target, when: str, places: list[Place]) -> None:
-        target.told = places
-        lines = places[:MOST_TASKS_TOLD]
-        self.tell(f"the block was cancelled {when}, at " + "\n    and at ".join(map(str, lines)))
+    def _cancel(self, target: _Target, places: dict[Task, Place]) -> None:
+        target.told = list(places.values())
+        details = [f"{called(task)} was at {place}" for task, place in places.items()]
+        self.story.tell(f"{target.name} was cancelled in {called(target.task)}", *details)
         self._targets.remove(target)
         target.scope.cancel()
