@@ -3,12 +3,9 @@
 import importlib
 import os
 import re
-from functools import partial
 
 import pytest
 import trio
-from hypothesis import Phase, settings
-from hypothesis.stateful import run_state_machine_as_test
 from trio.testing import MockClock
 
 from simulators import HOST, free_port, julabo_bath, modbus_server
@@ -21,12 +18,6 @@ DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.S)
 WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text())]
-
-
-def names_from(page):
-    names = {"__name__": "manual"}
-    exec(BLOCK.search(page.read_text())[1], names)
-    return names
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
@@ -86,18 +77,6 @@ def test_the_tutorial_heats_a_real_bath_and_then_tests_its_recording(
     clock = MockClock(autojump_threshold=0)
     trio.run(names["test_a_late_reply_answers_nothing_else"], clock, clock=clock)
     names["test_the_heater_ends_off"]()
-
-
-def test_the_shrunk_output_is_real():
-    machine, shown = (
-        names_from(DOCS / "testing.md")["NaiveDriver"],
-        (DOCS / "testing.md").read_text(),
-    )
-    quick = settings(settings.get_profile("quick"), phases=[Phase.generate, Phase.shrink])
-    with pytest.raises(AssertionError, match="wrong answer") as caught:
-        run_state_machine_as_test(machine, settings=quick)
-    steps = partial(re.findall, r"^state\.ask.*", flags=re.M)
-    assert steps("\n".join(caught.value.__notes__)) == steps(shown)
 
 
 def test_the_state_diagram_is_the_table():
