@@ -45,6 +45,7 @@ class Windows:
         self.timeouts = timeouts
 
     def ReadFile(self, _, buffer, overlapped):
+        assert len(buffer) <= len(self.input), "some drivers would wait, whatever the timeouts"
         self.started["read"] = self.timeouts
         data, self.input = self.input[: len(buffer)], self.input[len(buffer) :]
         buffer[: len(data)], overlapped.count = data, len(data)

@@ -111,11 +111,16 @@ class WindowsPort(Port):
         native: Any = super()
         native._apply_commtimeouts(read_timeout=0, write_timeout=WRITE_PATIENCE)
 
+    def change(self, baudrate: int | None, dtr: bool | None, rts: bool | None) -> None:
+        """serialx restores the levels "on open" with each new rate, so those must change too."""
+        super().change(baudrate, dtr, rts)
+        self._dtr_on_open = self.dtr_on_open if dtr is None else serialx.PinState.convert(dtr)
+        self._rts_on_open = self.rts_on_open if rts is None else serialx.PinState.convert(rts)
+
     def _set_baudrate(self, baudrate: int) -> None:
-        # Windows sets DTR and RTS along with the rate. serialx gives it the levels "on open", and
-        # only if it is told the flow control too. So those levels must be the present ones.
-        pins, flow = self.get_modem_pins(), self.flow_control
-        self._dtr_on_open, self._rts_on_open = pins.dtr, pins.rts
+        # Windows sets DTR and RTS along with the rate. Unless serialx is told the flow control
+        # too, it gives Windows their old levels, and they twitch.
+        flow = self.flow_control
         self.reconfigure_port(baudrate=baudrate, rtscts="rtscts" in flow, dsrdtr="dsrdtr" in flow)
 
     def _resolve(self, path: str) -> str:

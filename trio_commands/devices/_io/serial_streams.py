@@ -136,9 +136,10 @@ class ThreadedStream(SerialStream):
                 return self.receive_nowait(max_bytes)
 
     def receive_nowait(self, max_bytes: int | None = None) -> bytes:
+        """It asks only for bytes that are there, since a driver may ignore a timeout of zero."""
         self._check_is_open()
-        buffer = bytearray(max_bytes or 65536)
-        if not (size := self._port.readinto(buffer, timeout=0)):
+        buffer = bytearray(min(self._port.num_unread_bytes(), max_bytes or 65536))
+        if not (buffer and (size := self._port.readinto(buffer, timeout=0))):
             raise BlockingIOError
         return bytes(buffer[:size])
 
