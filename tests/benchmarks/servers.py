@@ -11,6 +11,7 @@ import time
 import tty
 from collections import deque
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from fastcrc import crc16
 
@@ -41,8 +42,21 @@ def listen(serve):
                 serve(client)
 
 
+def modbus_reply(request):
+    """From a unit and a message to the same. Registers hold the address, and all coils are on."""
+    function, count = request[1], int.from_bytes(request[4:6])
+    if function not in (1, 3):
+        return request[:6]
+    data = request[2:4] * count if function == 3 else b"\xff" * (count // 8)
+    return request[:2] + bytes([len(data)]) + data
+
+
+def with_crc(body):
+    return body + crc16.modbus(body).to_bytes(2, "little")
+
+
 def modbus_tcp(delay):
-    """Answers each read `delay` after it came, however many wait. Registers hold the address."""
+    """Answers each request `delay` after it came, however many wait."""
 
     def serve(client):
         unread, replies = b"", deque()
@@ -52,18 +66,33 @@ def modbus_tcp(delay):
                 if not (data := client.recv(65536)):
                     return
                 due, unread = time.monotonic() + delay, unread + data
-                whole = len(unread) // 12 * 12
-                reads = struct.iter_unpack(">2s4xBx2sH", unread[:whole])
-                answers = [
-                    id
-                    + struct.pack(">HHBBB", 0, 3 + 2 * count, unit, 3, 2 * count)
-                    + address * count
-                    for id, unit, address, count in reads
-                ]
-                replies.append((due, b"".join(answers)))
-                unread = unread[whole:]
+                answers = b""
+                while len(unread) >= (end := 6 + int.from_bytes(unread[4:6])):
+                    reply = modbus_reply(unread[6:end])
+                    answers += unread[:4] + struct.pack(">H", len(reply)) + reply
+                    unread = unread[end:]
+                replies.append((due, answers))
             while replies and replies[0][0] <= time.monotonic():
                 client.sendall(replies.popleft()[1])
+
+    listen(serve)
+
+
+def rtu_over_tcp():
+    """It takes only reads, which have 8 bytes."""
+
+    def serve(client):
+        for request in iter(partial(client.makefile("rb").read, 8), b""):
+            client.sendall(with_crc(modbus_reply(request)))
+
+    listen(serve)
+
+
+def ascii_over_tcp():
+    def serve(client):
+        for line in client.makefile("rb"):
+            reply = modbus_reply(bytes.fromhex(line[1:].decode()))
+            client.sendall(f":{reply.hex()}{-sum(reply) % 256:02x}\r\n".upper().encode())
 
     listen(serve)
 
@@ -81,8 +110,7 @@ def modbus_rtu(delay, seconds_per_byte=0):
             if request[0] in LIVE_UNITS:
                 if pause := delay + (8 + 7) * seconds_per_byte:
                     time.sleep(pause)
-                reply = request[:2] + b"\2" + request[2:4]
-                os.write(ours, reply + crc16.modbus(reply).to_bytes(2, "little"))
+                os.write(ours, with_crc(modbus_reply(request)))
 
 
 def oscilloscope():
