@@ -12,8 +12,8 @@ The limits are those of the Modbus application protocol, V1.1b3.
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Mapping, Set
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Set
+from functools import cache, lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -92,12 +92,12 @@ def read_registers(name: str, function: int, address: int, count: int) -> Questi
 
 
 def write_coil(address: int, value: bool) -> Question:
-    message = b"\x05" + _words(address, 0xFF00 if _bit(value) else 0)
+    message = b"\x05" + _words([address, 0xFF00 if _bit(value) else 0])
     return _write(f"write_coil({address})", message, repeated=5)
 
 
 def write_register(address: int, value: int) -> Question:
-    return _write(f"write_register({address})", b"\x06" + _words(address, value), repeated=5)
+    return _write(f"write_register({address})", b"\x06" + _words([address, value]), repeated=5)
 
 
 def write_coils(address: int, values: Iterable[bool]) -> Question:
@@ -117,7 +117,7 @@ def write_registers(address: int, values: Iterable[int]) -> Question:
 
 
 def mask_write_register(address: int, and_mask: int, or_mask: int) -> Question:
-    message = b"\x16" + _words(address, and_mask, or_mask)
+    message = b"\x16" + _words([address, and_mask, or_mask])
     return _write(f"mask_write_register({address})", message, repeated=7)
 
 
@@ -173,7 +173,7 @@ def _registers_to_write(address: int, values: Iterable[int], *, most: int) -> by
             f'write_struct(address, "{len(values)}s", data); otherwise give list(data)'
         )
     words = _in_order(values)
-    return _span(address, len(words), most) + _counted(_words(*words))
+    return _span(address, len(words), most) + _counted(_words(words))
 
 
 def _in_order(values: Any) -> list[Any]:
@@ -191,20 +191,25 @@ def _in_order(values: Any) -> list[Any]:
 def _span(address: int, count: int, most: int) -> bytes:
     if count not in range(1, most + 1):
         raise ValueError(f"one request of this kind takes 1 to {most} values, not {count!r}")
-    span = _words(address, count)
+    span = _words([address, count])
     if int(address) + int(count) > 0x10000:
         raise ValueError(f"{count} values from address {address} would pass the last, 65535")
     return span
 
 
-def _words(*numbers: int) -> bytes:
+def _words(numbers: list[int]) -> bytes:
     try:
-        return struct.pack(f">{len(numbers)}H", *numbers)
+        return _packer_of(len(numbers))(*numbers)
     except struct.error:
         raise ValueError(
             f"addresses and registers are whole numbers from 0 to 65535, unlike some of "
-            f"{list(numbers)}: for a negative number or a float, use write_struct"
+            f"{numbers}: for a negative number or a float, use write_struct"
         ) from None
+
+
+@cache
+def _packer_of(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f">{count}H").pack
 
 
 def _bit(value: object) -> bool:

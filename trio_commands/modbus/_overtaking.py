@@ -36,7 +36,7 @@ class WriteOrder:
             assert command is not None
             if command.is_urgent:  # Perhaps only through the command that it is nested in.
                 self._newest_urgent[unit] = max(number, self._newest_urgent.get(unit, 0))
-            elif self._is_overtaken(unit, number):
+            elif self._newest_urgent and self._is_overtaken(unit, number):
                 raise CommandCancelled(
                     f"{self._device.processor.name}: {command.name} was not sent, as it could have "
                     "undone a later, urgent write to that unit",
