@@ -24,14 +24,15 @@ async def poll(plc: Unit, address: int) -> None:
 
 
 async def read_the_slow_register(plc: Unit) -> None:
+    print("Register 999 takes 0.5 s to read. We allow it 0.3 s, while three other tasks poll.")
     try:
         await plc.read_holding_registers(999, 1, name="read 999", watchdog=0.3)
     except CommandTimeoutError as error:
-        print(error)
+        print(f"register 999 timed out, as planned ({error})")
     await plc.write_register(7, 42, name="write 7")
     # The late reply comes while this read waits for its own, and is discarded.
     [value] = await plc.read_holding_registers(930, 1, name="read 930")
-    print("register 930:", value)
+    print(f"register 930: {value}, although the late reply for 999 came during this read")
 
 
 async def main(page: str | None) -> None:

@@ -20,7 +20,8 @@ async def main() -> None:
         rs485_bus(echo=True, noise=b"\x00\xff") as path,
         open_modbus(Serial(path, baudrate=19200), echo=True, watchdog=2) as bus,
     ):
-        for address in (1, 9, 2):  # There is no unit 9.
+        print("Each reply has noise before it, which is logged. There is no unit 9.", flush=True)
+        for address in (1, 9, 2):
             try:
                 print(f"unit {address}:", await bus.unit(address).read_holding_registers(7, 2))
             except CommandError as error:
