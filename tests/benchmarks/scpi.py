@@ -1,7 +1,9 @@
 """The SCPI rows of `wire`, against pyvisa-py as it comes."""
 
+import subprocess
+import sys
 import time
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 
 import pyvisa
@@ -9,8 +11,9 @@ import pyvisa
 from tests.benchmarks import servers
 from tests.benchmarks.harness import show_cpu
 from tests.benchmarks.servers import BLOCK_SIZE, HOST, VALUES, serving
+from tests.scpi import vxi11
 from trio_commands.devices import TCP
-from trio_commands.scpi import open_instrument
+from trio_commands.scpi import Visa, open_instrument
 
 
 def compare(work, size, ours, peers, clock=time.process_time):
@@ -82,4 +85,32 @@ def values():
     compare("scpi, 100,000 values", 1, ours, {"pyvisa-py": theirs})
 
 
-ROWS = {"write": write_and_query, "query": query, "block": block, "values": values}
+@contextmanager
+def serving_vxi11(status, round_trip):
+    command = [sys.executable, vxi11.__file__, status, str(round_trip)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        yield child.stdout.readline().decode().strip()
+
+
+def visa():
+    """Each call takes 1 ms. A query makes two, or three if it polls the status byte."""
+
+    async def ours(stopwatch, size):
+        async with open_instrument(Visa(resource, "@py"), watchdog=30) as smu:
+            with stopwatch:
+                for _ in range(size):
+                    assert await smu.query("ECHO? 1") == "1"
+
+    def theirs(stopwatch, size):
+        with closing(pyvisa.ResourceManager("@py")) as manager:
+            smu = manager.open_resource(resource, write_termination="\n", timeout=30_000)
+            with stopwatch:
+                for _ in range(size):
+                    assert smu.query("ECHO? 1") == "1\n"
+
+    for status, work in {"mav": "polled", "blank": "no status byte"}.items():
+        with serving_vxi11(status, 0.001) as resource:
+            show_cpu(f"visa at 1 ms, {work}", 200, ours, {"pyvisa-py": theirs}, time.perf_counter)
+
+
+ROWS = {"write": write_and_query, "query": query, "block": block, "values": values, "visa": visa}

@@ -1,6 +1,7 @@
-"""SCPI instruments on a raw socket or a serial port: never the answer to another query."""
+"""SCPI instruments on a socket, a serial port or VISA: never the answer to another query."""
 
 from trio_commands.scpi._instrument import Instrument
 from trio_commands.scpi._opening import open_instrument
+from trio_commands.scpi._visa import Visa
 
-__all__ = ["Instrument", "open_instrument"]
+__all__ = ["Instrument", "Visa", "open_instrument"]

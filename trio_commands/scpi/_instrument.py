@@ -11,7 +11,8 @@ from trio_commands.scpi._answers import block_in, completion_in, error_in, text_
 from trio_commands.scpi._interlock import Interlock
 from trio_commands.scpi._messages import Message, command_of, message_of, with_block
 from trio_commands.scpi._probes import Probes
-from trio_commands.scpi._replies import Replies, Reply
+from trio_commands.scpi._replies import Reply
+from trio_commands.scpi._wire import Wire
 
 T = TypeVar("T")
 MOST_ERRORS = 1000
@@ -40,18 +41,11 @@ class Instrument:
         device: The `Device` underneath, for its `state` and its `processor`.
     """
 
-    def __init__(
-        self,
-        device: Device,
-        replies: Replies,
-        probes: Probes,
-        interlock: Interlock,
-        terminator: str,
-    ) -> None:
+    def __init__(self, device: Device, wire: Wire, probes: Probes, interlock: Interlock) -> None:
         self.device = device
-        self._replies = replies
+        self._wire = wire
         self._probes = probes
-        self._terminator = terminator
+        self._terminator = wire.terminator
         self._interlock = interlock
 
     def __repr__(self) -> str:
@@ -148,7 +142,8 @@ class Instrument:
 
     async def _send(self, message: Message, options: CommandOptions) -> None:
         check = self._interlock.admit(message, options)
-        await self.device.send(message.data, before_write=check, **_named(message, options))
+        payload, options = self._wire.prepare(message, options, is_query=False)
+        await self.device.send(payload, before_write=check, **_named(message, options))
 
     async def _ask(self, query: str, parse: Callable[[Reply], T], options: CommandOptions) -> T:
         message, may_be_written = message_of(query, self._terminator), False
@@ -159,13 +154,16 @@ class Instrument:
             check()
             may_be_written = True
 
+        def accept(frame: bytes) -> bool:
+            self._wire.note_reply(payload, is_answer=(is_answer := answer.take(frame)))
+            return is_answer
+
         answer = _Answer(self.device, self._probes, message, parse)
+        payload, options = self._wire.prepare(message, options, is_query=True)
+        await self._wire.wait_before_query(self.device)
         try:
             await self.device.request(
-                message.data,
-                accept=answer.take,
-                before_write=before_write,
-                **_named(message, options),
+                payload, accept=accept, before_write=before_write, **_named(message, options)
             )
         except BaseException as error:
             if may_be_written:
@@ -177,7 +175,7 @@ class Instrument:
         self._probes.note_query_unanswered(is_probe=message.asks_identity)
         if not isinstance(error, CommandTimeoutError):
             return
-        if self._replies.is_waiting_after_a_block:
+        if self._wire.replies.is_waiting_after_a_block:
             error.args = (f"{self.device.processor.name}: {NO_TERMINATOR}",)
         else:
             error.add_note(MAY_BE_A_TYPO)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Unpack, cast
 
 from trio_commands import Command, RecoveryError
@@ -18,12 +19,15 @@ from trio_commands.devices import (
 )
 from trio_commands.scpi._instrument import ECHOES, Instrument
 from trio_commands.scpi._interlock import Interlock
-from trio_commands.scpi._messages import IDENTIFY, command_of
+from trio_commands.scpi._messages import IDENTIFY, command_of, message_of
 from trio_commands.scpi._probes import Probes, Verdict
-from trio_commands.scpi._replies import Replies, Reply
+from trio_commands.scpi._replies import Reply
+from trio_commands.scpi._visa import Visa, refuse_string
+from trio_commands.scpi._wire import Wire
 
 Function = Callable[[Instrument], object]
 Hook = Function | str
+RECOVER_TIMEOUT = 5  # The default of `open_device`. A probe is repeated after that long.
 NO_IDENTITY = (
     "open_instrument needs the same answer to *IDN? twice. Check the terminator and the baud rate. "
     "An identity that has # and digits after a comma looks like a block, and needs open_device"
@@ -36,7 +40,7 @@ NO_REPEAT = (
 
 
 def open_instrument(
-    connect: Connect,
+    connect: Connect | Visa,
     *,
     watchdog: float = 2,
     terminator: str = "\n",
@@ -59,10 +63,12 @@ def open_instrument(
     halt.
 
     Args:
-        connect: As for `open_device`: a raw socket, usually port 5025, or a serial port.
+        connect: `TCP` for a raw socket, usually port 5025; `Serial`; `Visa` for USB, GPIB, VXI-11
+            and HiSLIP; or a function, as for `open_device`.
         watchdog: Seconds that a message may take, unless it says otherwise.
         terminator: What ends a message and a reply. CR, LF and NUL around a reply are dropped.
-        block_terminator: False for an instrument that sends no terminator after a block.
+        block_terminator: False for an instrument that sends no terminator after a block. A `Visa`
+            takes both kinds.
         on_connect: Restores every setting after each connection, also the point that a sweep has
             reached. It is a command to write, a function of the instrument, or a list of those,
             which stops at the first failure. Since it may switch an output on, during a halt it
@@ -74,22 +80,39 @@ def open_instrument(
     Raises:
         ValueError: `terminator` is not made of control characters, or `write` would refuse a
             command in `on_connect` or `on_close`.
+        ImportError: `connect` is a `Visa`, and the `visa` extra is missing.
+        OSError: It cannot connect, or a `Visa` has no backend.
         RecoveryError: The instrument did not tell its identity.
         Exception: As for `open_device`.
     """
     if not (isinstance(terminator, str) and terminator and max(terminator) < " "):
         raise ValueError(rf'terminator must be like "\n", "\r" or "\r\n", not {terminator!r}')
-    session = _Session(terminator, block_terminator, bool(options.get("echo")))
+    refuse_string(connect)
+    if isinstance(connect, Visa):
+        wire = _visa_wire(connect, terminator, watchdog, options)
+    else:
+        wire = Wire(connect, terminator, block_terminator)
+    session = _Session(wire, options)
     return open_device(
-        connect,
-        session.replies,
+        wire.connect,
+        wire.framing,
         driver=session.make_instrument,
         watchdog=watchdog,
         resync=Marker(session.probe),
         on_connect=session.around(_functions_in("on_connect", on_connect, terminator)),
-        on_close=_functions_in("on_close", on_close, terminator),
+        on_close=wire.around_on_close(_functions_in("on_close", on_close, terminator)),
         **options,
     )
+
+
+def _visa_wire(visa: Visa, terminator: str, watchdog: float, options: DeviceOptions) -> Wire:
+    if options.get("echo"):
+        raise ValueError("echo=True is for sockets and serial ports: nothing echoes under VISA")
+    try:
+        from trio_commands.scpi._visa_wire import VisaWire
+    except ImportError as why:
+        raise ImportError("Visa needs PyVISA: install trio-commands with its `visa` extra") from why
+    return VisaWire(visa, terminator, watchdog)
 
 
 def _functions_in(role: str, hooks: Any, terminator: str) -> list[Function]:
@@ -110,24 +133,28 @@ def _functions_in(role: str, hooks: Any, terminator: str) -> list[Function]:
 class _Session:
     """The hooks that a device needs, for one instrument."""
 
-    def __init__(self, terminator: str, block_terminator: bool, expects_echo: bool) -> None:
-        self.replies = Replies(terminator.encode(), block_terminator=block_terminator)
-        self._terminator = terminator
-        self._probes = Probes(expects_echo=expects_echo)
+    def __init__(self, wire: Wire, options: DeviceOptions) -> None:
+        self._wire = wire
+        self._probes = Probes(expects_echo=bool(options.get("echo")))
+        self._probe_time = options.get("recover_timeout", RECOVER_TIMEOUT)
 
     def make_instrument(self, device: Device) -> Instrument:
         self._device, self._interlock = device, Interlock(device)
         self._stop_explaining = device.processor.add_listener(self._explain_missing_identity)
-        return Instrument(device, self.replies, self._probes, self._interlock, self._terminator)
+        return Instrument(device, self._wire, self._probes, self._interlock)
 
     def probe(self) -> tuple[bytes, FrameTest]:
         self._probes.note_probe()
-        return IDENTIFY.encode(), self._is_in_step
+        message = message_of(IDENTIFY, self._wire.terminator)
+        payload, _ = self._wire.prepare(message, {"watchdog": self._probe_time}, is_query=True)
+        return payload, partial(self._is_in_step, payload)
 
-    def _is_in_step(self, frame: bytes) -> bool:
+    def _is_in_step(self, probe: bytes, frame: bytes) -> bool:
         verdict = self._probes.judge(cast(Reply, frame))
         if verdict is Verdict.PROBE_AGAIN:
             self._device.require_resync()
+        else:
+            self._wire.note_reply(probe, is_answer=verdict is Verdict.IN_STEP)
         return verdict is Verdict.IN_STEP
 
     def around(self, theirs: list[Function]) -> list[Function]:
