@@ -8,8 +8,6 @@ The bath is switched on late. Ctrl-C and SIGTERM end it with the heater and the 
 import logging
 import os
 import sys
-import termios
-import tty
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -152,8 +150,12 @@ def table(rig: Rig) -> Table:
 
 async def operate(rig: Rig, nursery: trio.Nursery) -> None:
     """The keyboard is a device too, since SIGTERM runs `on_close` but no `finally`."""
+    if sys.platform == "win32":
+        return  # Trio cannot read its console. Ctrl-C still ends the rig.
+    import termios
+    import tty
 
-    async def connect() -> trio.lowlevel.FdStream:
+    async def connect() -> trio.abc.Stream:
         tty.setcbreak(sys.stdin)
         return trio.lowlevel.FdStream(os.open(os.ttyname(0), os.O_RDWR | os.O_NOCTTY))
 

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -5,6 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 
+import pytest
 import trio
 
 ROOT = Path(__file__).parent.parent
@@ -40,6 +42,8 @@ def python(*arguments, **options):
 
 def interrupted(*arguments, after, wait=0.0):
     """Send a child Python a real Ctrl-C once it has printed a line with `after`."""
+    if os.name != "posix":
+        pytest.skip("sends POSIX signals")
     with subprocess.Popen(
         [sys.executable, *arguments],
         stdout=subprocess.PIPE,

@@ -17,7 +17,7 @@ from trio_commands.scpi import open_instrument
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.S)
-WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text())]
+WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
 
 
 @pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
@@ -28,14 +28,14 @@ def test_the_code_prints_what_the_page_says(page, capsys, monkeypatch):
             trio, "run", lambda main: run(main, clock=MockClock(autojump_threshold=0))
         )
     names = {"__name__": "manual"}
-    for code, output in BLOCK.findall(page.read_text()):
+    for code, output in BLOCK.findall(page.read_text("utf-8")):
         exec(compile(code, page.name, "exec"), names)
         assert capsys.readouterr().out.strip() == output.strip()
 
 
 def readme_names():
     names = {"__name__": "manual"}
-    for code, output in BLOCK.findall((ROOT / "README.md").read_text()):
+    for code, output in BLOCK.findall((ROOT / "README.md").read_text("utf-8")):
         if not output:
             exec(code, names)
     return names
@@ -69,7 +69,7 @@ def test_the_tutorial_heats_a_real_bath_and_then_tests_its_recording(
                 assert await bath.request(b"IN_MODE_05") == b"0"
 
     names = {}
-    for code, _ in BLOCK.findall((DOCS / "tutorial.md").read_text()):
+    for code, _ in BLOCK.findall((DOCS / "tutorial.md").read_text("utf-8")):
         exec(code, names)
     monkeypatch.chdir(tmp_path)
     trio.run(with_the_simulator)
@@ -80,7 +80,7 @@ def test_the_tutorial_heats_a_real_bath_and_then_tests_its_recording(
 
 
 def test_the_state_diagram_is_the_table():
-    drawn = re.findall(r"(\w+) --> (\w+)", (DOCS / "processor.md").read_text())
+    drawn = re.findall(r"(\w+) --> (\w+)", (DOCS / "processor.md").read_text("utf-8"))
     assert sorted(drawn) == sorted((a.name, b.name) for a in TRANSITIONS for b in TRANSITIONS[a])
 
 
@@ -101,7 +101,7 @@ def test_the_reference_has_every_public_name(reference, package):
 
 
 def test_the_index_lists_every_page():
-    listed = (DOCS / "index.md").read_text().splitlines()
+    listed = (DOCS / "index.md").read_text("utf-8").splitlines()
     assert [page.stem for page in DOCS.glob("*.md") if page.stem not in listed] == ["index"]
 
 
@@ -110,10 +110,10 @@ def type_errors(tmp_path_factory):
     """What plain `mypy` says of each page's blocks, taken as one file with the page's lines."""
     folder = tmp_path_factory.mktemp("pages")
     for page in WITH_CODE:
-        text, code = page.read_text(), ""
+        text, code = page.read_text("utf-8"), ""
         for block in BLOCK.finditer(text):
             code += "\n" * (text.count("\n", 0, block.start(1)) - code.count("\n")) + block[1]
-        (folder / file_for(page)).write_text(code)
+        (folder / file_for(page)).write_text(code, "utf-8")
     paths = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
     options = ["--config-file=", "--follow-imports=silent"]
     result = python("-m", "mypy", *options, ".", cwd=folder, env=os.environ | {"MYPYPATH": paths})
@@ -132,12 +132,14 @@ def test_the_code_passes_mypy(type_errors, page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+    for path, anchor in re.findall(
+        r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")
+    ):
         target = page.parent / path if path else page
         assert target.exists()
         assert not anchor or anchor in anchors_of(target)
 
 
 def anchors_of(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8").lower(), re.MULTILINE)
     return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]

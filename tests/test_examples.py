@@ -53,6 +53,7 @@ def test_qt_window():
     assert (result.stdout.split(), result.returncode) == (["updated", "stopped"], 0), result.stderr
 
 
+@pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 def test_a_simulator_does_not_outlive_a_program_that_is_killed():
     program = """if True:
         import os, simulators, trio

@@ -12,6 +12,7 @@ from functools import partial
 
 import pytest
 
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 RUNS = int(os.environ.get("SIGNAL_RUNS", "3"))
 RECIPE = """
 import signal

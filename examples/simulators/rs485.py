@@ -1,7 +1,7 @@
 """A serial bus made of two ptys, with pymodbus's RTU server at the far end."""
 
 import os
-import tty
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -11,8 +11,12 @@ from simulators import modbus_server
 
 
 @asynccontextmanager
-async def pty() -> AsyncIterator[tuple[trio.lowlevel.FdStream, str]]:
+async def pty() -> AsyncIterator[tuple[trio.abc.Stream, str]]:
     """Yields the far end of a serial port, and the port's path."""
+    if sys.platform == "win32":
+        sys.exit("This simulated bus needs ptys, which Windows lacks. Use a real port.")
+    import tty
+
     far_end, port = os.openpty()
     tty.setraw(port)
     try:

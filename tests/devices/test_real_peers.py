@@ -15,6 +15,7 @@ import trio
 
 from simulators import HOST, julabo_bath, modbus_server
 from simulators.rs485 import pty
+from tests.devices.wires import needs_pty
 from tests.modbus.units import MBAP, with_crc
 from trio_commands import CommandTimeoutError, RecoveryError
 from trio_commands.devices import (
@@ -243,6 +244,7 @@ def rtu_marker():
     return Marker(lambda: (rtu_read(nonce := next(registers)), rtu_reply(nonce).__eq__))
 
 
+@needs_pty
 @pytest.mark.parametrize(
     ("resync", "faults"),
     [(AwaitReply(), LATE), (AwaitReply(lost_after=0.1), LOST), (rtu_marker(), LATE | LOST)],
@@ -259,6 +261,7 @@ async def test_modbus_rtu_on_a_pty(serial_line, resync, faults, caplog):
     assert max(Counter(serial_line.requests).values()) == 1
 
 
+@needs_pty
 async def test_a_serial_port_that_dies_is_a_broken_resource(serial_line, nursery, caplog):
     async def unplug():
         await is_held.wait()
@@ -271,6 +274,7 @@ async def test_a_serial_port_that_dies_is_a_broken_resource(serial_line, nursery
             await device.request(rtu_read(7))
 
 
+@needs_pty
 async def test_the_plain_lock_and_timeout_driver_gives_wrong_answers(serial_line, caplog):
     async def read(register):
         async with lock:

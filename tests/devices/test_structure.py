@@ -11,7 +11,7 @@ def reached_from(module, seen):
     path = ROOT / f"{module.replace('.', '/')}.py"
     if module not in seen:
         seen.add(module)
-        for node in ast.walk(ast.parse(path.read_text())) if path.exists() else ():
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))) if path.exists() else ():
             if isinstance(node, ast.ImportFrom):
                 reached_from(node.module, seen)
             elif isinstance(node, ast.Import):
@@ -30,5 +30,5 @@ def test_only_the_core_changes_its_parts():
     questions = {"entries", "first_of", "in_the_way", "is_clear_for", "waits_for_own_exchange"}
     call = re.compile(r"(?:ledger|link|outbox|reader)\.(\w+)\(")
     paths = (ROOT / "trio_commands/devices").rglob("*.py")
-    outside = [path.read_text() for path in paths if path.parent.name != "_protocol"]
+    outside = [path.read_text("utf-8") for path in paths if path.parent.name != "_protocol"]
     assert {name for text in outside for name in call.findall(text)} == questions

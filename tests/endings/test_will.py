@@ -150,7 +150,9 @@ def test_the_manuals_program_switches_off_after_sigkill(tmp_path):
                     program.kill()
                     break
 
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/last-will.md").read_text(), re.S)
+    [code] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/last-will.md").read_text("utf-8"), re.S
+    )
     heard = []
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(PATIENT)

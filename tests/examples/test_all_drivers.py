@@ -15,7 +15,7 @@ def test_they_pass_mypy_strict():
 
 @pytest.mark.parametrize("driver", DRIVERS)
 def test_one_can_be_copied_alone_and_uses_only_public_names(driver):
-    source = (EXAMPLES / f"{driver}.py").read_text()
+    source = (EXAMPLES / f"{driver}.py").read_text("utf-8")
     imported = set(re.findall(r"^(?:from|import) (\w+)", source, flags=re.M))
     assert not imported & {"simulators", *DRIVERS}
     assert not re.findall(r"(?<!self)\._[a-z]\w*", source)

@@ -6,7 +6,6 @@ import select
 import signal
 import subprocess
 import sys
-import termios
 import time
 from functools import partial
 
@@ -144,6 +143,7 @@ def test_an_operator_pauses_skips_and_stops_it_in_a_terminal_which_sigterm_resto
             if select.select([terminal], [], [], 0.1)[0]:
                 screen = screen[-4000:] + os.read(terminal, 65536).decode(errors="replace")
 
+    termios = pytest.importorskip("termios", reason="needs a pty")
     terminal, theirs = os.openpty()
     modes = termios.tcgetattr(theirs)
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "160"}

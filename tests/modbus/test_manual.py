@@ -8,7 +8,7 @@ import trio
 from tests.helpers import ROOT
 from tests.modbus.units import Units
 
-PAGE = (ROOT / "docs/modbus.md").read_text()
+PAGE = (ROOT / "docs/modbus.md").read_text("utf-8")
 BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", PAGE, re.S))
 
 

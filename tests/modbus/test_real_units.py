@@ -10,6 +10,7 @@ import trio
 
 from simulators import HOST, child
 from simulators.rs485 import pty
+from tests.devices.wires import needs_pty
 from tests.modbus.units import Units
 from trio_commands import CommandTimeoutError
 from trio_commands.devices import TCP, Serial
@@ -90,6 +91,7 @@ async def test_pymodbus_on_tcp(mode, framer):
     ],
     ids=["pymodbus in RTU", "pymodbus in ASCII", "libmodbus"],
 )
+@needs_pty
 async def test_on_a_serial_port(mode, server):
     async with (
         serving_on_a_port(*server) as port,

@@ -12,7 +12,7 @@ FROM_SOURCE = "-p", "no:trio_commands", "-p", "trio_commands._pytest_plugin"
 
 def run_as_installed(directory, test, prelude=""):
     """Run a test in a child pytest that has only our plugin, under the name that a wheel gives."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
     [(source, target)] = project["tool"]["hatch"]["build"]["targets"]["wheel"][
         "force-include"
     ].items()

@@ -152,7 +152,7 @@ def test_an_unknown_request_fails_the_run_and_shows_the_nearest():
     ],
 )
 def test_an_editor_or_a_torn_end_changes_nothing(file_of, resave):
-    again = read(file_of(resave(VERSION_1.read_text())))
+    again = read(file_of(resave(VERSION_1.read_text("utf-8"))))
     assert [item for _, item in again] == [item for _, item in read(VERSION_1)]
 
 
