@@ -1,10 +1,9 @@
 """What differs on a plain socket, which is read and written without waiting."""
 
-import os
-
 import pytest
 import trio
 
+from tests.devices.wires import write_now
 from trio_commands import CommandTimeoutError, RecoveryError
 from trio_commands.devices import Delimited, FramingError, Sized, open_device
 
@@ -67,7 +66,7 @@ async def test_bytes_that_have_arrived_but_are_not_read_yet_are_no_reply(
 ):
     connect, peer = pair
     async with open_device(connect, framing, watchdog=0.05) as device:
-        os.write(peer.socket.fileno(), b"stale\n")
+        write_now(peer, b"stale\n")
         with pytest.raises(error):
             await device.request(b"a")
 

@@ -1,6 +1,7 @@
 """Each kind of connection, for real."""
 
 import socket
+import sys
 from contextlib import asynccontextmanager
 
 import anyio
@@ -93,7 +94,7 @@ async def test_a_tcp_socket_gets_keep_alive(peer):
         assert stream.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
-@pytest.mark.skipif(not hasattr(socket, "TCP_KEEPIDLE"), reason="needs Linux's name for it")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's names for the options")
 @pytest.mark.parametrize(
     "names",
     [
@@ -229,7 +230,7 @@ async def test_under_reconnect_a_late_datagram_never_arrives(nursery, caplog):
 async def test_a_datagram_that_is_too_long_is_not_a_cut_write(caplog):
     async with udp_server() as (server, address):
         async with open_device(address, Datagrams(), watchdog=PATIENT) as device:
-            with pytest.raises(trio.BrokenResourceError, match="too long"):
+            with pytest.raises(trio.BrokenResourceError, match=r"too long|WinError 10040"):
                 await device.request(b"x" * 70_000)
             await device.send(b"next")
         assert await server.recv(100) == b"next"

@@ -69,6 +69,17 @@ async def until(condition):
             await trio.sleep(0.005)
 
 
+def write_now(stream, data):
+    """Write to a pty or a socket, with no chance for a task to run."""
+    if isinstance(stream, trio.SocketStream):  # On Windows, `os.write` takes no socket.
+        sock = stream.socket
+        with socket.fromfd(sock.fileno(), sock.family, sock.type) as twin:
+            twin.setblocking(False)
+            twin.send(data)
+    else:
+        os.write(stream.fileno(), data)
+
+
 @cache
 def tls_contexts():
     """A client's, and that of a server which it trusts."""
@@ -168,8 +179,7 @@ class Peer:
             if self.is_virtual:
                 self.streams[-1].receive_stream.put_data(data)
             else:
-                below = self._valve.stream
-                os.write(getattr(below, "socket", below).fileno(), data)
+                write_now(self._valve.stream, data)
 
         self._valve.held = data = bytearray()
         for chunk in chunks:
