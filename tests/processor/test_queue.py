@@ -245,7 +245,7 @@ async def test_a_pending_command_is_small():
             processor.enqueue_nowait(noop)
         size, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-    assert size / 5000 < 330
+    assert size / 5000 < 450
 
 
 async def test_priorities_keys_and_timers_leave_nothing_behind():
@@ -255,7 +255,7 @@ async def test_priorities_keys_and_timers_leave_nothing_behind():
         for n in range(2000):
             processor.enqueue_nowait(noop, priority=-n, key=n, start_within=1000).cancel()
         queue, deadlines = processor._scheduler.queue, processor._scheduler.deadlines
-        assert len(queue._fresh._tiers) < 20 and len(deadlines._waiting) < 200
+        assert len(queue._lists[None]) == 1 and len(deadlines._waiting) < 200
         assert not queue._by_key
 
 

@@ -298,9 +298,5 @@ def test_a_queue_agrees_with_a_plain_list(seed):
             assert first_free() is next((job for job in model if obstacle(job) is None), None)
     for job in list(model):
         leave(job)
-    assert (queue.first, queue._by_key, queue._passed._held, queue._passed._back) == (
-        None,
-        {},
-        {},
-        [],
-    )
+    assert (queue.first, queue._by_key, queue._obstacles) == (None, {}, {})
+    assert queue._lists == {None: []}

@@ -96,8 +96,6 @@ class Job:
 
     __slots__ = (
         "_id",
-        "ahead",
-        "behind",
         "command",
         "context",
         "deadline",
@@ -107,6 +105,7 @@ class Job:
         "options",
         "owner",
         "phase",
+        "place",
         "result",
         "scope",
         "sent",
@@ -115,8 +114,7 @@ class Job:
         "verdict",
         "wakeup",
     )
-    ahead: Any  # `ahead` and `behind` are the job's neighbours in a RankedList.
-    behind: Any
+    place: Any  # In its `Queue`, while it waits.
     result: Any  # Set with the verdict: the value, a Failure or a Cancellation.
     since: float  # When the watchdog was armed. Before that, on a device, when the job was queued.
 
