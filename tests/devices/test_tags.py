@@ -15,7 +15,6 @@ from trio_commands import CommandCancelled, CommandTimeoutError, Halted, Recover
 from trio_commands.devices import (
     AwaitReply,
     Datagrams,
-    Delimited,
     DeviceState,
     Marker,
     OutOfStep,
@@ -303,24 +302,6 @@ async def test_dead_units_leave_most_of_the_wire_to_the_others(tasks):
 @pytest.mark.parametrize("tasks", [1, 6])
 async def test_damaged_replies_give_no_wrong_value(tasks, caplog):
     assert await poll_a_bus(tasks, damage=0.05, seconds=20) > 0.2
-
-
-async def test_queued_requests_that_start_one_after_another_share_writes(wire):
-    async def connect():
-        stream = await wire.connect()
-        send_all = stream.send_all
-        stream.send_all = lambda data: writes.append(data) or send_all(data)
-        return stream
-
-    async def ask(number):
-        assert await device.request(b"%d" % number) == b"re %d" % number
-
-    writes, options = [], {"tag_of": lambda frame: frame.split()[-1], "concurrency": 16}
-    async with open_device(connect, Delimited(b"\n"), watchdog=1, **options) as device:
-        async with trio.open_nursery() as nursery:
-            for number in range(160):
-                nursery.start_soon(ask, number)
-    assert len(writes) <= 20
 
 
 async def test_a_tag_whose_request_had_no_watchdog_is_stuck_and_does_not_hang(wire, caplog):

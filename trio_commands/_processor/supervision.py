@@ -157,11 +157,6 @@ class Supervision:
 
     # Who is running
 
-    def is_starting_more(self) -> bool:
-        """Whether a queued command has a free slot."""
-        top = self._scheduler.top
-        return top.queue.first is not None and len(top.turns) < top.slots
-
     def is_caller_nested(self) -> bool:
         return self._scheduler.level_for(current_task()) is not self._scheduler.top
 

@@ -27,8 +27,6 @@ from trio_commands.devices._protocol.vocabulary import Sent
 from trio_commands.devices._recording import Event
 
 MOST_CATCH_UP = 8 * 2**20  # More bytes than a kernel holds back. Past this, it is a flood.
-LONE_RUN = 32
-MOST_JOINED = 64
 Work = Callable[[], Awaitable[None]]
 
 
@@ -44,8 +42,6 @@ class Connection:
         self._reader = core.reader
         self._now = driver.now
         self._scope = trio.CancelScope()
-        self._joins_writes = core.settings.concurrency > 1
-        self._lone_requests = 0  # In a row.
         self._hurry_at = inf  # When an urgent write stops waiting for a flood to be read.
         self._taken: list[int] = []  # How much of this write `send_nowait` took, once it has.
         self._unsent: bytes | None = None
@@ -138,23 +134,13 @@ class Connection:
 
     def submit(self, entry: Entry) -> None:
         self._core.submit(entry, now := self._now())
-        if is_urgent := entry.request.is_urgent:
+        if entry.request.is_urgent:
             self._hurry_at = min(self._hurry_at, now + self._core.settings.gap)
-        should_wait = self._joins_writes and self._may_be_joined() and not is_urgent
-        may_go = not should_wait and len(self._outbox.waiting) == 1 and self.transport.is_exact
+        may_go = len(self._outbox.waiting) == 1 and self.transport.is_exact
         if may_go and not self._read_once():
             self._start_write(has_read_all=True)
         else:
             self._driver.writer.wake()
-
-    def _may_be_joined(self) -> bool:
-        """Whether to leave a write to the writer task, which joins the requests of one tick.
-
-        That detour costs a lone task a sixth of its time, so a run of lone requests ends it.
-        """
-        is_lone = len(self._outbox.waiting) == 1 and not self._core.ledger.awaited
-        self._lone_requests = self._lone_requests + 1 if is_lone else 0
-        return self._lone_requests <= LONE_RUN
 
     async def _write_all(self) -> None:
         outbox, reader = self._outbox, self._reader
@@ -167,22 +153,11 @@ class Connection:
                 await self._finish_write(self._unsent)
                 continue
             if outbox.waiting or reader.backlog is not None:
-                await self._wait_for_more_requests()
                 has_read_all = await self.catch_up(lambda: self._now() >= self._hurry_at)
                 self._withdraw_cancelled()
                 if self._start_write(has_read_all) or reader.backlog is not None:
                     continue
             await self._driver.writer.wait()
-
-    async def _wait_for_more_requests(self) -> None:
-        """Queued commands start one a tick, and their requests too are worth one write."""
-        is_starting_more, waiting = self._driver.supervision.is_starting_more, self._outbox.waiting
-        while self._joins_writes and self._hurry_at == inf and is_starting_more():
-            size = len(waiting)
-            for _ in range(2):  # The next command may run after us in its tick.
-                await trio.lowlevel.checkpoint()
-            if not size < len(waiting) < MOST_JOINED:
-                return
 
     def _withdraw_cancelled(self) -> None:
         """A task that was cancelled may not have run yet, and its write must not go out."""
