@@ -213,9 +213,9 @@ class Harness:
 
     def start_write(self, *, has_read_all=True):
         """The bytes to write now, if any. Then call `end_write` or `fail_write`."""
-        data = self._core.next_write(self.now, has_read_all=has_read_all)
+        entry = self._core.next_write(self.now, has_read_all=has_read_all)
         self._act()
-        return data
+        return entry and entry.request.data
 
     def end_write(self, drains_in=0):
         self._tell(Core.wrote, self.now, self.now + drains_in)
@@ -317,7 +317,7 @@ class Harness:
 
     @property
     def writing(self):
-        return [entry.request.data for entry in self._core.outbox.writing]
+        return [entry.request.data] if (entry := self._core.outbox.writing) else []
 
     @property
     def due(self):

@@ -244,7 +244,6 @@ class Bench:
         if core.start_write() is None:
             return False
         assert core.link in ("open", "leaving")
-        assert len(core.writing) == 1 or not self.peer.sends_whole_frames, "two became one frame"
         if self.noise and not is_quiet:
             self.spoil_all()
         if not self.blocks_writes:

@@ -27,7 +27,7 @@ def test_the_core_imports_no_trio_and_no_clock():
 
 
 def test_only_the_core_changes_its_parts():
-    questions = {"entries", "first_of", "in_the_way", "is_clear_for", "waits_for_own_exchange"}
+    questions = {"entries", "first_of", "is_clear_for", "waits_for_own_exchange"}
     call = re.compile(r"(?:ledger|link|outbox|reader)\.(\w+)\(")
     paths = (ROOT / "trio_commands/devices").rglob("*.py")
     outside = [path.read_text("utf-8") for path in paths if path.parent.name != "_protocol"]

@@ -41,7 +41,7 @@ class Model:
         cutter = cutter_for(framing)
         self.has_datagrams = isinstance(framing, Datagrams)
         self.spacing = 2 * cutter.spacing
-        self._joins_frames = cutter.joins_writes
+        self._joins_frames = not (self.has_datagrams or self.spacing)
         self._respond = respond
         self._framing = framing
 

@@ -145,12 +145,12 @@ class Connection:
     async def _write_all(self) -> None:
         outbox, reader = self._outbox, self._reader
         while self.is_live:
-            if outbox.writing and self._unsent is None:  # An exit has cut `_start_write` short.
-                data = b"".join(entry.request.data for entry in outbox.writing)
-                self._note_taken(data, self._now())
+            if (entry := outbox.writing) is not None:
+                if self._unsent is None:  # An exit has cut `_start_write` short.
+                    self._note_taken(entry, self._now())
+                else:
+                    await self._finish_write(entry, self._unsent)
                 self._driver.act()
-            if self._unsent is not None:
-                await self._finish_write(self._unsent)
                 continue
             if outbox.waiting or reader.backlog is not None:
                 has_read_all = await self.catch_up(lambda: self._now() >= self._hurry_at)
@@ -161,8 +161,8 @@ class Connection:
 
     def _withdraw_cancelled(self) -> None:
         """A task that was cancelled may not have run yet, and its write must not go out."""
-        for entry in self._outbox.in_the_way(_is_cancelled):
-            self._core.release(entry, self._now())
+        while self._outbox.waiting and _is_cancelled(first := self._outbox.waiting[0]):
+            self._core.release(first, self._now())
         self._driver.act()
 
     def _start_write(self, has_read_all: bool) -> bool:
@@ -171,12 +171,11 @@ class Connection:
             return False
         if not self._outbox.writing:
             self._taken.clear()
-        if (data := self._core.next_write(now, has_read_all=has_read_all)) is None:
+        if (entry := self._core.next_write(now, has_read_all=has_read_all)) is None:
             driver.act()
             return False
         self._hurry_at, self._has_sent_part, self._has_begun_rest = inf, False, False
-        batch = self._outbox.writing
-        driver.record(Event.SENT, data)
+        driver.record(Event.SENT, data := entry.request.data)
         try:
             # `map` stores the count before a signal handler can run, whose `sys.exit` most often
             # lands just after a system call. The writer task then ends this write from the count.
@@ -186,25 +185,25 @@ class Connection:
         except Exception as error:
             self._lose(error)
         else:
-            self._note_taken(data, now)
+            self._note_taken(entry, now)
         if driver.logbook.is_watched():
-            for entry in batch:
-                driver.logbook.sent(entry, now)
+            driver.logbook.sent(entry, now)
         driver.act()
         return True
 
-    def _note_taken(self, data: bytes, now: float) -> None:
+    def _note_taken(self, entry: Entry, now: float) -> None:
+        data = entry.request.data
         if self._taken and self._taken[0] == len(data):
-            self._note_written(now)
+            self._note_written(len(data), now)
         else:
             self._unsent, self._has_sent_part = data[sum(self._taken) :], any(self._taken)
 
-    async def _finish_write(self, rest: bytes) -> None:
+    async def _finish_write(self, entry: Entry, rest: bytes) -> None:
         """The deadline applies only once the write has had to wait, so every write is tried."""
-        commands = (entry.reply.command for entry in self._outbox.writing)
-        deadlines = [command.deadline for command in commands if isinstance(command, Handle)]
+        command = entry.reply.command
+        own_deadline = command.deadline if isinstance(command, Handle) else -inf
         self.write_deadline = deadline = max(
-            [self._now() + self._core.settings.watchdog, *deadlines]
+            self._now() + self._core.settings.watchdog, own_deadline
         )
         self._has_begun_rest = True
         with trio.CancelScope() as scope:
@@ -219,17 +218,15 @@ class Connection:
             why = Broken("the device took no byte of the write in time")
             self._core.write_failed(self._now(), why, self.sent_so_far())
         else:
-            self._note_written(self._now())
-        self._driver.act()
+            self._note_written(len(entry.request.data), self._now())
 
     def sent_so_far(self) -> Sent:
         of_rest = self.transport.sent if self._has_begun_rest else Sent.NOTHING
         sent = Sent.PART if self._has_sent_part else of_rest
         return Sent.ALL_OR_NOTHING if self.transport.has_messages and sent is Sent.PART else sent
 
-    def _note_written(self, now: float) -> None:
+    def _note_written(self, size: int, now: float) -> None:
         if seconds_per_byte := self.transport.seconds_per_byte:
-            size = sum(len(entry.request.data) for entry in self._outbox.writing)
             self.drained_at = max(self.drained_at, now) + size * seconds_per_byte
         self._core.wrote(now, now if now > self.drained_at else self.drained_at)
 

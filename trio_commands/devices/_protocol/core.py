@@ -10,7 +10,7 @@ through the core.
 
 The driver tells the core what happened, and when: a connection began or ended, bytes came, a write
 ended, a request was made or abandoned, the timer fired. The core answers by adding to `actions`, by
-giving bytes from `next_write`, and through `deadline`.
+giving entries from `next_write`, and through `deadline`.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class Core:
         self.state = DeviceState.CONNECTING
         self.reader = reader = Reader(settings)
         cutter = reader.cutter
-        self.outbox = Outbox(settings, spacing=cutter.spacing, joins_writes=cutter.joins_writes)
+        self.outbox = Outbox(settings, spacing=cutter.spacing)
         self.ledger = Ledger(settings, self.actions, cutter.max_frame)
         self.link = Link(settings)
         self._prober = Prober(settings)
@@ -339,8 +339,8 @@ class Core:
 
     # Writing
 
-    def next_write(self, now: float, *, has_read_all: bool = True) -> bytes | None:
-        """The bytes to write now, if any. Then call `wrote` or `write_failed`."""
+    def next_write(self, now: float, *, has_read_all: bool = True) -> Entry | None:
+        """The entry to write now, if any. Then call `wrote` or `write_failed`."""
         outbox, reader = self.outbox, self.reader
         if now >= reader.deadline and has_read_all:
             self._note_silence(now)
@@ -349,11 +349,9 @@ class Core:
         is_talking = reader.cutter.start < reader.cutter.end
         talker = reader if is_talking and self._sorter.has_head(outbox.waiting[0]) else None
         not_before = now if self._wire is None else self._wire.next_frame_at
-        if not (batch := outbox.start_write(now, talker, not_before)):
-            return None
-        for entry in batch:
+        if (entry := outbox.start_write(now, talker, not_before)) is not None:
             self._begin(entry, now, has_read_all)
-        return entry.request.data if len(batch) == 1 else b"".join([e.request.data for e in batch])
+        return entry
 
     def _begin(self, entry: Entry, now: float, has_read_all: bool) -> None:
         request = entry.request
@@ -372,15 +370,14 @@ class Core:
 
     def wrote(self, now: float, drained_at: float) -> None:
         """The write has ended. Its last byte leaves at `drained_at`."""
-        for entry in self.outbox.end_write():
-            self.ledger.note_written(entry, now, drained_at)
+        self.ledger.note_written(self.outbox.end_write(), now, drained_at)
         self._update(now)
 
     def write_failed(self, now: float, why: Exception, sent: Sent) -> None:
         """If no byte went out, nothing is owed. If only a part did, the write is cut."""
-        for entry in self.outbox.end_write():
-            self.ledger.fail(entry, Broken(CUT_WRITE) if sent is Sent.PART else why)
-            self.ledger.note_write_failed(entry, now, may_have_arrived=sent is not Sent.NOTHING)
+        entry = self.outbox.end_write()
+        self.ledger.fail(entry, Broken(CUT_WRITE) if sent is Sent.PART else why)
+        self.ledger.note_write_failed(entry, now, may_have_arrived=sent is not Sent.NOTHING)
         if sent is Sent.PART and self._hangs_up_to_resync:
             hang_up = HangUp(CUT_WRITE, at_once=True, failed_a_request=True)
             self._hang_up(now, hang_up, Broken(CUT_WRITE))

@@ -67,7 +67,6 @@ class Cutter:
 
     expectation = "the framing found no whole frame in them"
     finds_ends = False  # Whether frames end in the right place, wherever they were begun.
-    joins_writes = True
     has_empty_frames = False
     minds_gap = False  # Whether `after_silence` is due after the device's `gap`.
     spacing = 0.0  # The silence that ends a frame, if one does.
@@ -287,7 +286,6 @@ class SizedCutter(Cutter):
 
 class SilenceCutter(Cutter):
     expectation = "the silence that ends a frame has not come"
-    joins_writes = False
 
     def __init__(self, seconds: float, max_frame: int) -> None:
         super().__init__(max_frame)
@@ -304,8 +302,6 @@ class SilenceCutter(Cutter):
 
 
 class DatagramCutter(Cutter):
-    joins_writes = False
-
     def _pieces(self) -> Pieces:
         piece = self._take(len(self._buffer))
         self.start = self.end = self.end + 1  # So that an empty one has a position of its own.

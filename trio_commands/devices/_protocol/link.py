@@ -69,7 +69,7 @@ class Link:
         self._has_marker = settings.policy.probe is not None
         self._silent_timeouts: SilentTimeouts | None = None  # If reopening could help.
 
-    def state(self, ledger: Ledger, writing: list[Entry]) -> DeviceState:
+    def state(self, ledger: Ledger, writing: Entry | None) -> DeviceState:
         if self.phase is not OPEN:
             return _STATES.get(self.phase, DeviceState.CONNECTING)
         if ledger.debts and ledger.is_out_of_step:
@@ -77,7 +77,7 @@ class Link:
             return DeviceState.CONNECTING if is_first_probe else DeviceState.OUT_OF_STEP
         if self.needs_on_connect or self.needs_probe:
             return DeviceState.CONNECTING
-        if writing and writing[0].is_abandoned:  # That write may yet be cut.
+        if writing is not None and writing.is_abandoned:  # That write may yet be cut.
             return DeviceState.OUT_OF_STEP
         return READY
 

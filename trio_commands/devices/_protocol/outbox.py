@@ -7,8 +7,6 @@ It goes once the frame has ended, or has been silent for `gap`:
     us          request ...|write          us         request ...|write
                                                       |-- gap --|
 
-With `concurrency`, those that are waiting by then go out in one write, if the framing allows that.
-
 A half-duplex wire needs more care, since two that talk at once destroy both frames. A request whose
 caller has gone still draws its reply, so the wire stays in use until that has ended:
 
@@ -20,8 +18,6 @@ caller has gone still draws its reply, so the wire stays in use until that has e
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from itertools import takewhile
 from math import inf
 
 from trio_commands.devices._protocol.entries import Entry
@@ -33,15 +29,15 @@ MOST_CANCELLED = 8  # Only an exchange that sent ahead leaves more, and they sha
 
 
 class Outbox:
-    def __init__(self, settings: Settings, *, spacing: float, joins_writes: bool) -> None:
+    def __init__(self, settings: Settings, *, spacing: float) -> None:
         self.waiting: deque[Entry] = deque()
-        self.writing: list[Entry] = []
+        self.writing: Entry | None = None
         self.last_write: Entry | None = None  # On this connection.
-        self.recent_writes: deque[bytes] = deque(maxlen=16)  # Their starts, to mask in an echo.
+        # The first 1 KiB of recent writes, so that errors can hide a password that is echoed.
+        self.recent_writes: deque[bytes] = deque(maxlen=16)
         self.deadline = inf  # When a write that is held may go.
         self._gap = max(settings.gap, spacing)
         self._spacing = spacing
-        self._joins_writes = joins_writes and settings.concurrency > 1
         self._held_since: float | None = None
 
     @property
@@ -61,25 +57,20 @@ class Outbox:
         if not self.waiting:
             self._held_since, self.deadline = None, inf
 
-    def in_the_way(self, is_unwanted: Callable[[Entry], bool]) -> list[Entry]:
-        """What must be removed if the next write is to hold nothing unwanted."""
-        return list((filter if self._joins_writes else takewhile)(is_unwanted, self.waiting))
-
-    def start_write(self, now: float, talker: Reader | None, not_before: float) -> list[Entry]:
+    def start_write(self, now: float, talker: Reader | None, not_before: float) -> Entry | None:
         """What to write now, if anything. `talker` is given if it holds an unexplained frame."""
         is_in_doubt = talker or self._spacing or now < not_before
         if is_in_doubt and now < (free_at := self._free_at(now, talker, not_before)):
             self.deadline = free_at
-            return []
+            return None
         self._held_since, self.deadline = None, inf
-        while self.waiting and (self._joins_writes or not self.writing):
-            self.last_write = entry = self.waiting.popleft()
-            self.writing.append(entry)
-            self.recent_writes.append(entry.request.data[:1024])
-        return self.writing
+        self.writing = self.last_write = entry = self.waiting.popleft()
+        self.recent_writes.append(entry.request.data[:1024])
+        return entry
 
-    def end_write(self) -> list[Entry]:
-        written, self.writing = self.writing, []
+    def end_write(self) -> Entry:
+        assert self.writing is not None
+        written, self.writing = self.writing, None
         return written
 
     def on_timer(self, now: float) -> None:
