@@ -32,19 +32,21 @@ class Resyncing(TrioStateMachine):
         gateway=st.booleans(),
         discards_unread=st.booleans(),
         has_on_connect=st.booleans(),
+        echo=st.sampled_from([None, None, b"\n", b"\r\n"]),
         left=st.sampled_from([b"", b"left\n", ID + b"\n"]),
     )
-    async def open(self, latency, gateway, discards_unread, has_on_connect, left):
+    async def open(self, latency, gateway, discards_unread, has_on_connect, echo, left):
         replies = {b"BAD?": self.bad_block, b"TORN?": self.torn_string, b"POLL?": b"poll\n"}
+        latency += 0.005 if echo else 0  # No reply comes before its echo.
         self.meter = meter = Meter(replies, latency=latency, gateway=gateway)
         self.count = self.last_stop = 0
         self.has_on_connect = has_on_connect
         self.has_settings = self.has_lost_settings = False
         self.faults = []
-        meter.discards_unread, meter.watch = discards_unread, self.watch
+        meter.discards_unread, meter.echo, meter.watch = discards_unread, echo, self.watch
         meter.owe(left, 0.2)
         on_connect = self.check if has_on_connect else None
-        opening = meter.open(wait=False, recover_timeout=4, on_connect=on_connect)
+        opening = meter.open(wait=False, recover_timeout=4, on_connect=on_connect, echo=bool(echo))
         self.instrument = await self.enter(opening)
 
     def bad_block(self):

@@ -119,7 +119,10 @@ async def test_an_instrument_that_echoes_is_refused_with_the_cure(ending, latenc
     assert meter.probes <= 20
 
 
-@pytest.mark.parametrize(("terminator", "ending"), [("\n", "\n"), ("\r", "\r\n"), ("\r\n", "\r\n")])
+@pytest.mark.parametrize(
+    ("terminator", "ending"),
+    [("\n", "\n"), ("\n", "\r\n"), ("\r", "\r\n"), ("\r\n", "\r\n"), ("\r\n", "\r\r\n")],
+)
 async def test_with_that_cure_it_works(terminator, ending):
     meter = Meter(latency=0.025, terminator=terminator.encode())
     meter.echo = ending.encode()
@@ -127,6 +130,18 @@ async def test_with_that_cure_it_works(terminator, ending):
         await instrument.write("VOLT 1")
         assert (instrument.identity, await instrument.query("ECHO? 1")) == (IDENTITY, "1")
         await give_up_after(0.01, instrument.query, "ECHO? late")
+        assert await instrument.query("ECHO? 2") == "2"
+
+
+async def test_an_instrument_that_echoes_is_found_again_after_it_has_missed_a_probe(caplog):
+    meter = Meter(latency=0.025)
+    meter.echo = b"\n"
+    async with meter.open(echo=True) as instrument:
+        meter.is_deaf = True
+        for _ in range(2):
+            with pytest.raises(CommandError):
+                await instrument.query("ECHO? 1")
+        meter.is_deaf = False
         assert await instrument.query("ECHO? 2") == "2"
 
 

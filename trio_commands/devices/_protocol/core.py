@@ -359,6 +359,7 @@ class Core:
             self._sorter.drop_greeting()
         if request.is_probe:
             self.ledger.forgive(now)
+            self.reader.echoes.forget_ended()  # Or a lost one would take that of an equal probe.
         elif request.is_urgent:
             is_unprobed = self.link.needs_probe and not request.is_from_on_connect
             self.ledger.admit_urgent(entry, now, may_be_out_of_step=is_unprobed or not has_read_all)

@@ -32,14 +32,14 @@ class Echoes:
         """Yield the echoes, and the bytes between them."""
         data, self.held, done = self.held + data, b"", 0
         while (found := self._find(data, done)) is not None:
-            at, echoed = found
+            at, echo, echoed = found
             if at > done:
                 yield data[done:at]
-            done = at + len(echoed.request.data)
+            done = at + len(echo)
             while echoed in self.expected:
                 if (entry := self.expected.popleft()).awaits_echo:
                     yield Echo(entry, entry is echoed)
-        overlaps = (_overlap(data, done, entry.request.data) for entry in self._candidates())
+        overlaps = (_overlap(data, done, echo) for echo, _ in self._candidates())
         keep = min(overlaps, default=len(data))
         self.held = data[keep:]
         if keep > done:
@@ -55,11 +55,11 @@ class Echoes:
         forgotten = set(ended[: max(0, len(ended) - but)])
         self.expected = deque(entry for entry in expected if entry not in forgotten)
 
-    def _find(self, data: bytes, start: int) -> tuple[int, Entry] | None:
-        places = ((data.find(entry.request.data, start), entry) for entry in self._candidates())
+    def _find(self, data: bytes, start: int) -> tuple[int, bytes, Entry] | None:
+        places = ((data.find(echo, start), echo, entry) for echo, entry in self._candidates())
         return min((place for place in places if place[0] >= 0), key=lambda p: p[0], default=None)
 
-    def _candidates(self) -> list[Entry]:
+    def _candidates(self) -> list[tuple[bytes, Entry]]:
         """The oldest and the newest that nobody waits for, and the first that is awaited."""
         candidates = []
         for entry in self.expected:
@@ -68,7 +68,12 @@ class Echoes:
                 if entry.stage is AWAITED:
                     break
         del candidates[MOST_OVERDUE : -1 - MOST_OVERDUE]
-        return candidates
+        return [(echo, entry) for entry in candidates for echo in _forms_of(entry.request.data)]
+
+
+def _forms_of(write: bytes) -> list[bytes]:
+    """A device that echoes as a terminal does sends CR LF for the LF that ends a line."""
+    return [write, write[:-1] + b"\r\n"] if write.endswith(b"\n") else [write]
 
 
 def _overlap(data: bytes, start: int, echo: bytes) -> int:
