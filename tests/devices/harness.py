@@ -15,7 +15,7 @@ from trio_commands.devices import AwaitReply, DeviceState, Exchange
 from trio_commands.devices._io.requests import Requester
 from trio_commands.devices._protocol import entries
 from trio_commands.devices._protocol.core import Core
-from trio_commands.devices._protocol.entries import Entry, Reply, Request, always
+from trio_commands.devices._protocol.entries import Entry, Mailbox, Request, always
 from trio_commands.devices._protocol.errors import Broken
 from trio_commands.devices._protocol.link import OPEN
 from trio_commands.devices._protocol.resync import policy_of
@@ -245,7 +245,7 @@ class Harness:
         )
         if not self._admits(request):
             return None
-        self._tell(Core.submit, entry := Entry(request, Reply()), self.now)
+        self._tell(Core.submit, entry := Entry(request, Mailbox()), self.now)
         return Call(self, entry)
 
     def exchange(self, prompt=None):
@@ -289,7 +289,7 @@ class Harness:
         return self.now >= self._core.probe_due_at
 
     def probe(self):
-        self._tell(Core.probe, self.now, Reply())
+        self._tell(Core.probe, self.now, Mailbox())
 
     # What can be seen
 

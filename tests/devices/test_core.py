@@ -599,12 +599,14 @@ def test_what_is_kept_about_tags_that_never_come_back_is_bounded():
 @pytest.mark.parametrize(
     ("framing", "writes"),
     [
-        (COUNTED, [(0, b"ab")]),
+        (COUNTED, [(0, b"a"), (0, b"b")]),
         (Datagrams(), [(0, b"a"), (0, b"b")]),
         (Silence(2), [(0, b"a"), (2, b"b")]),
     ],
 )
-def test_requests_go_out_in_one_write_unless_that_would_make_them_one_frame(framing, writes):
+def test_each_request_has_a_write_of_its_own_and_the_silence_that_its_framing_needs(
+    framing, writes
+):
     rig = Rig(framing, **TAGS)
     rig.submit(b"a")
     rig.submit(b"b")

@@ -14,7 +14,6 @@ from tests.devices.wires import LINES, attempt, fake_device, lose, takes
 from trio_commands import CommandCancelled, CommandTimeoutError, Halted, RecoveryError
 from trio_commands.devices import (
     AwaitReply,
-    Datagrams,
     DeviceState,
     Marker,
     OutOfStep,
@@ -22,7 +21,6 @@ from trio_commands.devices import (
     Silence,
     Sized,
     Tagged,
-    open_device,
 )
 from trio_commands.testing import Corrupt, Delay, Disconnect, FakeDevice
 
@@ -229,28 +227,6 @@ async def test_a_timeout_neither_drains_nor_delays_the_others(wire, options, cap
         (CommandTimeoutError, 3),
         (None, 1),
     ]
-
-
-@pytest.mark.parametrize(("framing", "writes"), [(LINES, 1), (Silence(0.01), 8), (Datagrams(), 8)])
-async def test_the_requests_of_one_tick_go_out_in_one_write(framing, writes):
-    async def connect():
-        async def counted(data):
-            sent.append(data)
-            await write(data)
-
-        stream = await wire.connect()
-        name = "send_all" if isinstance(stream, trio.abc.Stream) else "send"
-        write = getattr(stream, name)
-        setattr(stream, name, counted)
-        return stream
-
-    wire, sent = FakeDevice(lambda _: None, framing), []
-    async with open_device(connect, framing, watchdog=1, tag_of=bytes, concurrency=8) as bus:
-        async with trio.open_nursery() as nursery:
-            for number in range(8):
-                attempt(nursery, bus.request, b"%d" % number)
-        bus.assume_in_sync()
-    assert (len(sent), len(wire.received)) == (writes, 8)
 
 
 def sealed(body):

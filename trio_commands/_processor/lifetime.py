@@ -79,7 +79,7 @@ def open_processor(
     if recover is not None:
         check_callable("recover", recover)
     check_duration("recover_timeout", recover_timeout)
-    plan = Plan(watchdog, concurrency, max_pending, delay_before_next, name, "processor")
+    plan = ProcessorPlan(watchdog, concurrency, max_pending, delay_before_next, name, "processor")
     return plan.open(Gate(recover, recover_timeout))
 
 
@@ -115,7 +115,7 @@ async def serve_processor(
 
 
 @dataclass
-class Plan:
+class ProcessorPlan:
     """The checked options that `open_processor` and `open_device` have in common."""
 
     watchdog: float

@@ -27,7 +27,7 @@ from trio_commands._processor.rules.options import NO_OPTIONS, BlockOptions, Com
 from trio_commands._processor.rules.scheduler import Scheduler
 from trio_commands._processor.rules.state import ABORTED, CANCELLED, FINISHED, RUNNING, WATCHDOG
 from trio_commands._processor.running.command import Command
-from trio_commands._processor.running.exclusive import Block, Hold
+from trio_commands._processor.running.exclusive import ExclusiveBlock, Hold
 from trio_commands._processor.running.execution import execute, wait_for_turn
 from trio_commands._processor.running.futures import CLOSED, Inbox
 from trio_commands._processor.running.submission import make_job, unclaim
@@ -152,7 +152,7 @@ class CommandProcessor:
         """
         given = {"watchdog": watchdog, **options}
         NO_OPTIONS.updated(given)  # Refuse a bad option at the call, not at `async with`.
-        return Block(lambda: (self._hold("processor.exclusive", given),))
+        return ExclusiveBlock(lambda: (self._hold("processor.exclusive", given),))
 
     @overload
     async def enqueue(self, work: C, /, **options: Unpack[CommandOptions]) -> C: ...

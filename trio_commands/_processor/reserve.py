@@ -10,7 +10,7 @@ from typing import Unpack
 from trio_commands._processor.processor import CommandProcessor
 from trio_commands._processor.rules.options import NO_OPTIONS, BlockOptions
 from trio_commands._processor.running.command import Command
-from trio_commands._processor.running.exclusive import Block, Hold
+from trio_commands._processor.running.exclusive import ExclusiveBlock, Hold
 
 
 def reserve(
@@ -71,4 +71,4 @@ def reserve(
                 hold.job.deadline = deadline
             yield hold
 
-    return Block(plan)
+    return ExclusiveBlock(plan)

@@ -17,7 +17,7 @@ from trio.lowlevel import current_task, enable_ki_protection
 from trio_commands._common.errors import CommandTimeoutError
 from trio_commands._common.events import Event
 from trio_commands._common.workarounds.wakeup import Wakeup
-from trio_commands._processor.lifetime import Plan
+from trio_commands._processor.lifetime import ProcessorPlan
 from trio_commands._processor.processor import CommandProcessor
 from trio_commands._processor.rules.gate import Gate, Recovery
 from trio_commands._processor.rules.job import Cancellation, Failure, Job, running_job
@@ -29,7 +29,7 @@ from trio_commands._processor.running.command import Command
 from trio_commands._processor.running.execution import execute, wait_for_turn
 from trio_commands._processor.running.submission import make_job
 
-__all__ = ["GROUP", "Gate", "Handle", "Plan", "Recovery", "Supervision", "check_hashable"]
+__all__ = ["GROUP", "Gate", "Handle", "ProcessorPlan", "Recovery", "Supervision", "check_hashable"]
 Work = Callable[[], Awaitable[object]]
 
 
@@ -38,10 +38,14 @@ class Handle:
 
     __slots__ = ("_job", "is_urgent")
 
-    def __init__(self, job: Job | None = None) -> None:
-        """With no `job`, the handle is for the command that this code runs in."""
-        self._job: Job = job or running_job.get()  # type: ignore[assignment]
-        self.is_urgent = self._job.options.urgent
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.is_urgent = job.options.urgent
+
+    @staticmethod
+    def current() -> Handle:
+        """The handle of the command that this code runs in."""
+        return Handle(running_job.get())  # type: ignore[arg-type]
 
     @property
     def id(self) -> int:

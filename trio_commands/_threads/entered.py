@@ -88,7 +88,7 @@ class Entered:
         return bool(await self._stack.__aexit__(*details))
 
 
-class Block(Call):
+class HostedBlock(Call):
     """One `thread.open`, which has a task of its own. As a `Call`, it stands for the leaving."""
 
     def __init__(self, trio_thread: TrioThread, manager: AbstractAsyncContextManager[Any]) -> None:
@@ -140,7 +140,7 @@ class Block(Call):
 class ThreadBlock(Generic[T]):
     """A context manager for both `with` and `async with`. Get one from `ProcessorThread.open`."""
 
-    def __init__(self, entry: Call, block: Block, thread_has_ended: Latch) -> None:
+    def __init__(self, entry: Call, block: HostedBlock, thread_has_ended: Latch) -> None:
         self._entry: Call | None = entry
         self._block = block
         self._thread_has_ended = thread_has_ended

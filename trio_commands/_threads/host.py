@@ -29,7 +29,7 @@ from trio_commands._processor.lifetime import drain
 from trio_commands._processor.processor import CommandProcessor
 from trio_commands._processor.running.futures import employer_in
 from trio_commands._threads.calls import Call
-from trio_commands._threads.entered import Block, Entered
+from trio_commands._threads.entered import Entered, HostedBlock
 
 CHECK_INTERVAL = 0.1
 _Entry = tuple[AbstractAsyncContextManager[Any], Call]
@@ -46,7 +46,7 @@ class Host:
         self._processor = processor
         self._nursery = nursery
         self._entered = Entered()
-        self._blocks: dict[Block, None] = {}
+        self._blocks: dict[HostedBlock, None] = {}
         self._hosted: WeakSet[CommandProcessor] = WeakSet()  # Such as those of devices.
         self._calls: dict[Call, Caller] = {}
         self._call_ended = Wakeup()
@@ -84,7 +84,7 @@ class Host:
         except trio.ClosedResourceError:  # A shutdown made on this thread has overtaken it.
             call.refuse()
 
-    def open(self, block: Block, entry: Call) -> None:
+    def open(self, block: HostedBlock, entry: Call) -> None:
         async def hold() -> None:
             try:
                 await block.hold(entry)

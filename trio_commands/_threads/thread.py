@@ -32,7 +32,7 @@ from trio_commands._processor.rules.state import ABORTED
 from trio_commands._processor.running.command import Command
 from trio_commands._processor.running.futures import employer_in
 from trio_commands._threads.calls import SHUT_DOWN, Call, Latch, deliver_due_cancellation
-from trio_commands._threads.entered import Block, ThreadBlock
+from trio_commands._threads.entered import HostedBlock, ThreadBlock
 from trio_commands._threads.host import Caller, Host
 
 T = TypeVar("T")
@@ -216,7 +216,7 @@ class ProcessorThread(Executor):
             manager: Such as `open_device(...)`.
         """
         self._refuse_deadlock("open", "use `async with` on the manager itself here")
-        block = Block(self._trio_thread, manager)
+        block = HostedBlock(self._trio_thread, manager)
         return ThreadBlock(self._make_call(partial(self._host.open, block)), block, self._has_ended)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

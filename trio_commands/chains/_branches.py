@@ -11,13 +11,13 @@ from trio_commands._common.nurseries import BareNursery
 from trio_commands.chains._context import NO_RESULT, Context, current_scope
 from trio_commands.chains._cursor import Cursor, enclosing_cursor
 from trio_commands.chains._interpreter import run_section
-from trio_commands.chains._structure import Block, Entry, Section, Step
+from trio_commands.chains._structure import Block, PlacedStep, Section, Step
 
 
 class _Branch:
     """Calls one branch's step, and records the order of finishing before any other task runs."""
 
-    def __init__(self, entry: Entry, ctx: Context, finishers: list[_Branch]) -> None:
+    def __init__(self, entry: PlacedStep, ctx: Context, finishers: list[_Branch]) -> None:
         self.__name__ = entry.name
         self._entry = entry
         self._finishers = finishers

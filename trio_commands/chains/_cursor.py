@@ -25,7 +25,7 @@ from trio_commands._common.trio_thread import current_trio_thread
 from trio_commands._common.yielding import Pace
 from trio_commands.chains._cleanup import Shield
 from trio_commands.chains._steering import Steering
-from trio_commands.chains._structure import MAX_DEPTH, TOO_DEEP, Entry, Section
+from trio_commands.chains._structure import MAX_DEPTH, TOO_DEEP, PlacedStep, Section
 from trio_commands.chains._watchdog import StepWatchdog
 
 STEPS_BETWEEN_CHECKS = 16
@@ -114,9 +114,9 @@ class Cursor:
             parent.wiretaps if parent and parent.run is run else run.wiretaps
         )
         self.task: Task | None = current_task()  # None once it has ended.
-        self.entry: Entry | None = None
+        self.entry: PlacedStep | None = None
         self.passes = 0
-        self.added: list[Entry] | None = None  # By a manual step, for this pass.
+        self.added: list[PlacedStep] | None = None  # By a manual step, for this pass.
         self.handled = sys.exception()  # In a catch or finally block, the error that led here.
         self.cleanup: Cleanup | None = parent and parent.cleanup  # type: ignore[assignment]
         self.steering: Steering | None = run.steering if parent is None else parent.steering

@@ -18,7 +18,7 @@ from trio_commands.chains._cursor import calling_cursor
 from trio_commands.chains._run import ChainRun, run_executor
 from trio_commands.chains._steering import Steering
 from trio_commands.chains._step_queue import StepQueue, StepSource
-from trio_commands.chains._structure import Block, Entry, Step, make_entry
+from trio_commands.chains._structure import Block, PlacedStep, Step, make_entry
 
 
 class CommandExecutor(Block):
@@ -172,5 +172,5 @@ class CommandExecutor(Block):
     def _is_in_use(self) -> bool:
         return self._is_part or bool(self._source.queues)
 
-    def _entries(self) -> Iterable[Entry]:
+    def _entries(self) -> Iterable[PlacedStep]:
         return self._source.steps()

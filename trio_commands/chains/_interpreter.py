@@ -30,7 +30,7 @@ from trio_commands.chains._failures import handling
 from trio_commands.chains._manual import Manual
 from trio_commands.chains._reporting import Report, reported
 from trio_commands.chains._steering import skippable
-from trio_commands.chains._structure import Entry, Section, innermost
+from trio_commands.chains._structure import PlacedStep, Section, innermost
 
 # One item for each pass: None to go ahead, or something to await that says whether to.
 Passes = Iterable[Awaitable[object] | None]
@@ -38,7 +38,7 @@ Passes = Iterable[Awaitable[object] | None]
 
 @disable_ki_protection
 async def run_section(
-    cursor: Cursor, ctx: Context, entries: Iterable[Entry], passes: Passes = (None,)
+    cursor: Cursor, ctx: Context, entries: Iterable[PlacedStep], passes: Passes = (None,)
 ) -> None:
     """Run `entries` once for each of `passes`.
 
@@ -65,7 +65,7 @@ async def run_section(
             if condition is not None or run.steps_until_check <= 0:
                 is_paused = await _check(cursor)
             cursor.passes += 1
-            batch: Iterable[Entry] | None = entries
+            batch: Iterable[PlacedStep] | None = entries
             while batch is not None:
                 for entry in map(partial(_observed, cursor), batch) if observers else batch:
                     cursor.entry = entry
@@ -104,7 +104,7 @@ async def run_section(
 
 
 async def run_in_nursery(
-    cursor: Cursor, ctx: Context, entries: Iterable[Entry], passes: Passes = (None,)
+    cursor: Cursor, ctx: Context, entries: Iterable[PlacedStep], passes: Passes = (None,)
 ) -> None:
     """`run_section`, with a nursery of its own for the background steps, which end with it."""
     async with BareNursery() as cursor.nursery:
@@ -186,5 +186,5 @@ def do_nothing(ctx: Context) -> None:
     """Stands in for the body of an empty loop, so that its passes count and it can be cancelled."""
 
 
-def _observed(cursor: Cursor, entry: Entry) -> Entry:
+def _observed(cursor: Cursor, entry: PlacedStep) -> PlacedStep:
     return entry if entry.step is do_nothing else reported(cursor, entry)

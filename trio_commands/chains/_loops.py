@@ -16,7 +16,7 @@ from trio_commands.chains._failures import handling
 from trio_commands.chains._interpreter import Passes, do_nothing, run_section
 from trio_commands.chains._structure import (
     Block,
-    Entry,
+    PlacedStep,
     Predicate,
     check_takes_one,
     check_variable,
@@ -24,7 +24,7 @@ from trio_commands.chains._structure import (
 
 Values = Iterable[Any] | AsyncIterable[Any]
 _UNSET: Any = object()
-_EMPTY_BODY = [Entry(do_nothing, None, 0)]
+_EMPTY_BODY = [PlacedStep(do_nothing, None, 0)]
 
 
 class Loop(Block):

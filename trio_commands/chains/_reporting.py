@@ -17,7 +17,7 @@ from trio_commands._common.events import (
 )
 from trio_commands.chains._context import Context
 from trio_commands.chains._cursor import EACH_PASS, ROLLBACK, Cursor
-from trio_commands.chains._structure import Entry
+from trio_commands.chains._structure import PlacedStep
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ class Report:
                 call_observer(observer, Event(*fields))
 
 
-def reported(cursor: Cursor, entry: Entry) -> Entry:
+def reported(cursor: Cursor, entry: PlacedStep) -> PlacedStep:
     """A copy of the entry that reports its step, as the parent of all that the step starts."""
 
     async def run(ctx: Context) -> object:

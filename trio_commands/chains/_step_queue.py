@@ -12,7 +12,7 @@ import trio
 from trio_commands._common.trio_thread import TrioThread
 from trio_commands._common.workarounds.wakeup import Broadcast, Wakeup
 from trio_commands.chains._cursor import Cursor
-from trio_commands.chains._structure import Entry, Step, make_entry
+from trio_commands.chains._structure import PlacedStep, Step, make_entry
 
 
 class StepSource:
@@ -22,16 +22,16 @@ class StepSource:
     each goes to the run that takes it first.
     """
 
-    def __init__(self, kept: list[Entry], *, consume: bool) -> None:
+    def __init__(self, kept: list[PlacedStep], *, consume: bool) -> None:
         self.lock = threading.RLock()
         self.kept = kept
-        self.shared: deque[tuple[int, Entry]] = deque()
+        self.shared: deque[tuple[int, PlacedStep]] = deque()
         self.queues: set[StepQueue] = set()
         self.tickets = itertools.count()  # Orders a run's own steps among the shared ones.
         self._consume = consume
         self._count = 0
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: PlacedStep) -> None:
         with self.lock:
             entry.number = self._count = self._count + 1
             if self._consume:
@@ -41,13 +41,13 @@ class StepSource:
             for queue in self.queues:
                 queue.offer(None if self._consume else entry)
 
-    def put_back(self, taken: tuple[int, Entry]) -> None:
+    def put_back(self, taken: tuple[int, PlacedStep]) -> None:
         """Return a shared step that a paused run took, but was stopped before starting."""
         self.shared.appendleft(taken)
         for queue in self.queues:
             queue.offer(None)
 
-    def steps(self) -> list[Entry]:
+    def steps(self) -> list[PlacedStep]:
         with self.lock:
             return [*self.kept, *(entry for _, entry in self.shared)]
 
@@ -63,8 +63,10 @@ class StepQueue:
         self._source = source
         self._trio_thread = trio_thread
         self._stays_open = stays_open
-        self._own: deque[tuple[int, Entry]] = deque()
-        self._taken: tuple[int, Entry] | None = None  # The current step, if it is a shared one.
+        self._own: deque[tuple[int, PlacedStep]] = deque()
+        self._taken: tuple[int, PlacedStep] | None = (
+            None  # The current step, if it is a shared one.
+        )
         self._wakeup = Wakeup()
         self._is_waiting = False
         self.is_closed = False
@@ -75,7 +77,7 @@ class StepQueue:
             source.queues.add(self)
         self._count = len(self._first)
 
-    def __iter__(self) -> Iterator[Entry]:
+    def __iter__(self) -> Iterator[PlacedStep]:
         first, self._first = self._first, []
         return iter(first) if first else self._take(len(self._own) + len(self._source.shared))
 
@@ -103,7 +105,7 @@ class StepQueue:
             entry.number = self._count = self._count + 1
             self.offer(entry)
 
-    def offer(self, entry: Entry | None) -> None:
+    def offer(self, entry: PlacedStep | None) -> None:
         """Queue a step and wake the run. For a new shared step, pass None, which only wakes it."""
         if entry is not None:
             self._own.append((next(self._source.tickets), entry))
@@ -136,7 +138,7 @@ class StepQueue:
         self._is_waiting = False
         return True
 
-    def _take(self, most: int) -> Iterator[Entry]:
+    def _take(self, most: int) -> Iterator[PlacedStep]:
         own, shared = self._own, self._source.shared
         for _ in range(most):
             with self._source.lock:

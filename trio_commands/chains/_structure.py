@@ -22,7 +22,7 @@ MAX_WRAPPERS = 100  # With MAX_DEPTH blocks too, this fits in Python's usual rec
 TOO_DEEP = f"the chain nests more than {MAX_DEPTH} deep: flatten it, or repeat with a loop"
 
 
-class Entry:
+class PlacedStep:
     """A step as it was added: with its number in its section, its name and its `store_as`."""
 
     __slots__ = ("given_name", "number", "original", "step", "store_as")
@@ -43,9 +43,9 @@ class Entry:
     def is_block(self) -> bool:
         return isinstance(innermost(self.original), Block)
 
-    def run_by(self, stand_in: Step) -> Entry:
+    def run_by(self, stand_in: Step) -> PlacedStep:
         """A copy of this entry that calls `stand_in` in place of the step."""
-        entry = Entry(self.original, self.store_as, self.number, self.given_name)
+        entry = PlacedStep(self.original, self.store_as, self.number, self.given_name)
         entry.step = stand_in
         return entry
 
@@ -55,7 +55,7 @@ class Section:
 
     def __init__(self, label: str = "") -> None:
         self.label = label
-        self.entries: list[Entry] = []
+        self.entries: list[PlacedStep] = []
         self.handlers: list[Handler] = []
 
 
@@ -159,7 +159,7 @@ class Block(Compound):
     def _parts(self) -> Iterable[Step]:
         return (entry.step for entry in self._entries())
 
-    def _entries(self) -> Iterable[Entry]:
+    def _entries(self) -> Iterable[PlacedStep]:
         return (entry for section in self._sections for entry in section.entries)
 
 
@@ -200,12 +200,12 @@ def innermost(step: object) -> object:
     return step
 
 
-def make_entry(step: Step, store_as: str | None, number: int, name: str | None) -> Entry:
+def make_entry(step: Step, store_as: str | None, number: int, name: str | None) -> PlacedStep:
     check_step(step)
     check_name("name", name)
     if store_as is not None:
         check_variable("store_as", store_as)
-    return Entry(step, store_as, number, name)
+    return PlacedStep(step, store_as, number, name)
 
 
 def check_variable(role: str, name: object) -> None:

@@ -22,7 +22,7 @@ from trio_commands.chains._failures import (
     log_dropped,
 )
 from trio_commands.chains._interpreter import run_child, run_in_nursery, run_section
-from trio_commands.chains._structure import Block, Entry, Section, check_variable
+from trio_commands.chains._structure import Block, PlacedStep, Section, check_variable
 
 
 class _Catch(NamedTuple):
@@ -171,7 +171,7 @@ class TryCatch(Block):
             log_dropped(error)
 
 
-async def _run_in_own_nurseries(cursor: Cursor, ctx: Context, entries: list[Entry]) -> None:
+async def _run_in_own_nurseries(cursor: Cursor, ctx: Context, entries: list[PlacedStep]) -> None:
     """Give wiretaps and background steps nurseries inside the shield: the run's are cancelled."""
     async with BareNursery(patient=True) as cursor.wiretaps:
         await run_in_nursery(cursor, ctx, entries)

@@ -28,7 +28,7 @@ from trio_commands.chains._failures import (
 from trio_commands.chains._interpreter import hold_if_paused, run_in_nursery, run_section
 from trio_commands.chains._reporting import Report
 from trio_commands.chains._structure import (
-    Entry,
+    PlacedStep,
     Predicate,
     Section,
     Step,
@@ -210,7 +210,7 @@ def background(step: Step) -> Step:
         is_outside_shield = cleanup is not None and cleanup.nursery is cursor.nursery
         with cleanup.shield.extend() if cleanup and is_outside_shield else nullcontext():
             task_status.started()
-            await run_section(cursor, ctx, [Entry(step, None, 0)])
+            await run_section(cursor, ctx, [PlacedStep(step, None, 0)])
 
     @enable_ki_protection
     async def run(ctx: Context) -> None:
@@ -238,7 +238,7 @@ def wiretap(step: Step) -> Step:
     async def task(parent: Cursor, snapshot: Context) -> None:
         current_scope.set(snapshot)
         cursor, cleanup = parent.child(Section("wiretap")), parent.cleanup
-        work = partial(run_in_nursery, cursor, snapshot, [Entry(step, None, 0)])
+        work = partial(run_in_nursery, cursor, snapshot, [PlacedStep(step, None, 0)])
         try:
             # A finally block started this task, but outside its shield, so the task needs a copy.
             if cleanup is not None and cleanup.wiretaps is cursor.wiretaps:

@@ -27,7 +27,7 @@ from trio_commands.devices._protocol.entries import (
     Conversation,
     Entry,
     FrameTest,
-    Reply,
+    Mailbox,
     Request,
     always,
 )
@@ -118,7 +118,7 @@ class Device:
             CommandCancelled: It was cancelled or halted, or an urgent request was written.
         """
         request = self._requester.make_request(payload, accept, always, tag, before_write)
-        reply: Reply = await self._run("request", self._requester.request, request, options)
+        reply: Mailbox = await self._run("request", self._requester.request, request, options)
         return reply.frames[0]
 
     async def request_until(
@@ -147,7 +147,7 @@ class Device:
         """
         check_plain("is_last", is_last)
         request = self._requester.make_request(payload, accept, is_last, tag, before_write)
-        reply: Reply = await self._run("request_until", self._requester.request, request, options)
+        reply: Mailbox = await self._run("request_until", self._requester.request, request, options)
         return list(reply.frames)
 
     async def send(

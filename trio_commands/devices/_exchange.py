@@ -28,7 +28,7 @@ from trio_commands.devices._protocol.entries import (
     Conversation,
     Entry,
     FrameTest,
-    Reply,
+    Mailbox,
     Request,
 )
 from trio_commands.devices._protocol.errors import Broken
@@ -191,7 +191,7 @@ class Exchange:
         return request._replace(conversation=self._conversation)
 
     def _add(self, request: Request, follows: Entry | None = None) -> _Part:
-        self._parts.append(_Part(Entry(request, Reply(Broadcast(), self._handle), follows)))
+        self._parts.append(_Part(Entry(request, Mailbox(Broadcast(), self._handle), follows)))
         return self._parts[-1]
 
     def _add_send(self, request: Request, *, is_retry: bool) -> _Part:
@@ -331,7 +331,7 @@ class ExchangeBlock:
     @enable_ki_protection
     async def __aenter__(self) -> Exchange:
         self._exchange.command = await self._exclusive.__aenter__()
-        self._exchange._handle = Handle()
+        self._exchange._handle = Handle.current()
         return self._exchange
 
     # Not `async def`: Ctrl-C could land between that call and its await, and keep the turn.

@@ -26,7 +26,7 @@ from trio_commands._common.events import opened_devices
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.signals import Ward, guard
 from trio_commands._common.workarounds.blocks import protected_block
-from trio_commands._processor.supervision import Gate, Plan, Supervision
+from trio_commands._processor.supervision import Gate, ProcessorPlan, Supervision
 from trio_commands.devices._device import Device
 from trio_commands.devices._hooks import Hook, call_hook
 from trio_commands.devices._io.connecting import Connector
@@ -47,7 +47,7 @@ class Lifetime:
 
     connect: Connect
     settings: Settings
-    plan: Plan
+    plan: ProcessorPlan
     wrap: Callable[[Device], object]
     on_connect: Sequence[Hook]
     on_close: Sequence[Hook]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from trio_commands._common.callables import check_callable, check_plain
 from trio_commands._common.quantities import check_duration, check_flag
-from trio_commands._processor.supervision import Plan
+from trio_commands._processor.supervision import ProcessorPlan
 from trio_commands.devices._device import Device
 from trio_commands.devices._hooks import hooks_in
 from trio_commands.devices._io.addresses import TCP, UDP
@@ -150,7 +150,7 @@ def open_device(
         concurrency=concurrency,
     )
     address = str(connect) if isinstance(connect, (TCP, UDP, Serial)) else UNNAMED
-    plan = Plan(watchdog, concurrency, max_pending, delay_before_next, name, address)
+    plan = ProcessorPlan(watchdog, concurrency, max_pending, delay_before_next, name, address)
     check_plain("driver", driver)
     _check_types(connect, settings)
     _check_fit(connect, settings, resync)

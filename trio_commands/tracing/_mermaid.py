@@ -22,7 +22,7 @@ from trio_commands.chains._structure import (
     TOO_DEEP,
     Block,
     Compound,
-    Entry,
+    PlacedStep,
     Section,
     Wrapper,
 )
@@ -70,12 +70,12 @@ class _Chart:
         self._join(loose, node)
         return node
 
-    def steps(self, steps: Iterable[Step | Entry], loose: Loose) -> Loose:
+    def steps(self, steps: Iterable[Step | PlacedStep], loose: Loose) -> Loose:
         if self._depth > MAX_DEPTH:
             raise ValueError(TOO_DEEP)
         self._depth += 1
         for step in steps:
-            entry = step if isinstance(step, Entry) else Entry(step, None, 0)
+            entry = step if isinstance(step, PlacedStep) else PlacedStep(step, None, 0)
             loose = self._step(entry.step, entry.name, loose)
         self._depth -= 1
         return loose

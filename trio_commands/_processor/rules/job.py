@@ -42,7 +42,7 @@ running_job: ContextVar[Job | None] = ContextVar("running_job", default=None)
 Listener = Callable[[Any], object]
 
 
-class Phase(enum.Enum):
+class JobPhase(enum.Enum):
     """Where a job is. A job only moves down this list, unless a submission is undone."""
 
     NEW = enum.auto()
@@ -54,7 +54,7 @@ class Phase(enum.Enum):
     ENDED = enum.auto()
 
 
-NEW, SUBMITTED, WAITING_FOR_ROOM, QUEUED, DROPPED, EXECUTING, ENDED = Phase
+NEW, SUBMITTED, WAITING_FOR_ROOM, QUEUED, DROPPED, EXECUTING, ENDED = JobPhase
 
 
 class Owner(Protocol):

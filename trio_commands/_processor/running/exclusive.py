@@ -89,7 +89,7 @@ class _EndedAtStart(Exception):
     """Leaves a block that never ran. `Hold.release` puts the job's own error in its place."""
 
 
-class Block:
+class ExclusiveBlock:
     """`async with`: take the holds that `plan()` gives, in order, and release them in reverse."""
 
     __slots__ = ("_holds", "_plan")

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Coroutine
-from contextvars import Context, copy_context
+from contextvars import copy_context
 from math import inf
-from typing import Any
 
 import trio
-from trio.lowlevel import Abort, Task, current_task, enable_ki_protection, wait_task_rescheduled
+from trio.lowlevel import Abort, current_task, enable_ki_protection, wait_task_rescheduled
 
 from trio_commands._common.errors import reraise
+from trio_commands._common.workarounds.contexts import start_in
 from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._common.yielding import Pace, let_others_catch_up
 from trio_commands._processor.rules.job import Job, logger
@@ -21,7 +20,6 @@ from trio_commands._processor.running.recovery import recover
 
 YIELD_INTERVAL = 0.001
 MOST_IDLE = 128
-_DONE = object()
 
 
 class Workers:
@@ -162,43 +160,8 @@ class Workers:
                 self._one_is_coming = False
                 pace.restart()
             elif scheduler.may_still_start(job) and (not inbox.unclaimed or inbox.claim(job)):
-                execution = execute(scheduler, job, task)
-                # `next` with a default spares the cost of a StopIteration.
-                request = context.run(next, execution.__await__(), _DONE)
-                if request is not _DONE:
-                    await _continue_in(context, _Started(execution, request), task)
+                if (rest := start_in(context, execute(scheduler, job, task))) is not None:
+                    await rest
                 elif pace.is_due(1):
                     await trio.lowlevel.checkpoint()
                     pace.restart()
-
-
-async def _continue_in(context: Context, execution: _Started, task: Task) -> None:
-    """Go on with a job that has had to wait, still in its submitter's contextvars.
-
-    Setting `task.context` takes effect only at the next yield, so the job ran in `Context.run` up
-    to its first yield. The rest of the job must not run that way, because `Context.run` would
-    override the context that `from_thread.run` sets.
-    """
-    own_context, task.context = task.context, context
-    try:
-        await execution
-    finally:
-        task.context = own_context
-
-
-class _Started:
-    """Lets us await a coroutine that has already yielded its first request to Trio."""
-
-    def __init__(self, coroutine: Coroutine[Any, Any, None], request: object) -> None:
-        self._coroutine = coroutine
-        self._request = request
-        self.send = coroutine.send
-
-    def __await__(self) -> Any:
-        return self
-
-    def __next__(self) -> object:
-        return self._request  # Called once: Trio answers through `send`.
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._coroutine, name)  # `throw`, `close`, and what debuggers read.

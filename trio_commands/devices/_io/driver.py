@@ -17,7 +17,6 @@ from trio_commands.devices._io.events import Events
 from trio_commands.devices._io.logbook import Logbook
 from trio_commands.devices._protocol.core import Core
 from trio_commands.devices._protocol.diagnosis import shown, why_refused
-from trio_commands.devices._protocol.entries import Entry
 from trio_commands.devices._protocol.errors import OutOfStep
 from trio_commands.devices._protocol.link import CLOSED
 from trio_commands.devices._protocol.vocabulary import (
@@ -32,6 +31,7 @@ from trio_commands.devices._protocol.vocabulary import (
     Report,
     Settings,
     Unblock,
+    Wake,
 )
 from trio_commands.devices._recording import Event
 
@@ -101,10 +101,10 @@ class Driver:
             self._is_acting = True
             try:
                 while core.actions:
-                    if type(action := core.actions.popleft()) is not Entry:
+                    if type(action := core.actions.popleft()) is not Wake:
                         self._do(action)
-                    elif action.reply.waiter is not None:
-                        action.reply.waiter.wake()
+                    elif (waiter := action.entry.reply.waiter) is not None:
+                        waiter.wake()
             finally:
                 self._is_acting = False
         if (deadline := core.deadline) < self.alarm.rings_at:

@@ -25,7 +25,7 @@ from trio_commands.devices._io.dialling import MAX_BACKOFF
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.errors import ConnectionLost
 from trio_commands.devices._protocol.diagnosis import SLOW_ON_CONNECT, why_hopeless, why_not_ready
-from trio_commands.devices._protocol.entries import Entry, Reply, Request
+from trio_commands.devices._protocol.entries import Entry, Mailbox, Request
 from trio_commands.devices._protocol.errors import OutOfStep
 from trio_commands.devices._protocol.link import CLOSED, CUT, OPEN
 from trio_commands.devices._protocol.vocabulary import READY
@@ -105,7 +105,7 @@ class Readiness:
         elif driver.supervision.has_urgent_beside(command):
             await driver.supervision.wait_out_urgent(command)
         else:
-            core.probe(trio.current_time(), Reply(command=driver.supervision.recovery))
+            core.probe(trio.current_time(), Mailbox(command=driver.supervision.recovery))
             driver.act()
 
     async def _call_on_connect(self, recovery: Recovery) -> None:
@@ -284,7 +284,7 @@ class Readiness:
 
     async def wait_until_usable(self, tags: list[Hashable]) -> None:
         """For another run of `on_close`. It returns at once if no wait can help."""
-        lanes, command = self._core.ledger.lanes, Handle()
+        lanes, command = self._core.ledger.lanes, Handle.current()
         with suppress(OutOfStep):
             while not self._core.is_usable or any(tag in lanes for tag in tags):
                 await self._work_on_trouble(command)

@@ -26,7 +26,7 @@ from trio_commands.devices._protocol.entries import (
     Check,
     Entry,
     FrameTest,
-    Reply,
+    Mailbox,
     Request,
     always,
 )
@@ -41,7 +41,7 @@ EntryMaker = Callable[[Request, Handle | None], Entry]
 
 
 def lone_entry(request: Request, command: Handle | None) -> Entry:
-    return Entry(request, Reply(Wakeup(), command))
+    return Entry(request, Mailbox(Wakeup(), command))
 
 
 class Requester:
@@ -109,12 +109,12 @@ class Requester:
     # The bodies of commands. Each command is named after its method here.
 
     @enable_ki_protection
-    async def request(self, request: Request) -> Reply:
-        return (await self.transact(request, Handle(), Entry.is_answered)).reply
+    async def request(self, request: Request) -> Mailbox:
+        return (await self.transact(request, Handle.current(), Entry.is_answered)).reply
 
     @enable_ki_protection
     async def send(self, request: Request) -> None:
-        await self.transact(request, Handle(), Entry.is_sent)
+        await self.transact(request, Handle.current(), Entry.is_sent)
 
     async def transact(
         self,

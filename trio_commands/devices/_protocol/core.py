@@ -23,7 +23,7 @@ from trio_commands.devices._protocol.entries import (
     QUEUED,
     Conversation,
     Entry,
-    Reply,
+    Mailbox,
     Request,
     always,
 )
@@ -40,6 +40,7 @@ from trio_commands.devices._protocol.link import (
     TO_RESYNC,
     Link,
 )
+from trio_commands.devices._protocol.outages import Outages
 from trio_commands.devices._protocol.outbox import Outbox, SharedWire
 from trio_commands.devices._protocol.probing import Prober
 from trio_commands.devices._protocol.reader import Reader
@@ -68,6 +69,7 @@ class Core:
         self.outbox = Outbox(settings, spacing=cutter.spacing)
         self.ledger = Ledger(settings, self.actions, cutter.max_frame)
         self.link = Link(settings)
+        self._outages = Outages(settings, self.ledger)
         self._prober = Prober(settings)
         self._wire = SharedWire(settings) if settings.is_half_duplex else None
         self._sorter = Sorter(
@@ -113,7 +115,7 @@ class Core:
         self._sent_so_far = sent_so_far
         self.link.connect(now, may_be_dead=may_be_dead)
         self.outbox.note_connected()
-        self.ledger.note_connected(now)
+        self._outages.note_connected(now)
         self._update(now)
 
     def connect_failed(self, why: str) -> None:
@@ -152,7 +154,7 @@ class Core:
         self.link.hang_up(hang_up.why)
         self._fail_all(now, why)
         is_torn = is_in_mid_frame or isinstance(why, FramingError)
-        self.ledger.note_hang_up(now, reader, is_torn=is_torn)
+        self._outages.note_hang_up(now, reader, is_torn=is_torn)
         reader.hang_up()
         self._sorter.drop_greeting()
         self._sorter.drop_unfinished()
@@ -172,7 +174,7 @@ class Core:
             # A `send_now` may be a stop, and can as well be written after the reset.
             unaffected = {entry for entry in self.outbox.waiting if entry.request.is_send_now}
             self._fail_all(now, Broken("the device was reset"), but=unaffected)
-        self.ledger.note_reset(now)
+        self._outages.note_reset(now)
         self._prober.note_banner()
         if self.ledger.debts:  # With `Marker`, probe after a reset: old replies may still come.
             self.link.require_probe()
@@ -206,7 +208,7 @@ class Core:
     def probe_due_at(self) -> float:
         return self._prober.due_at(self.link, self.ledger)
 
-    def probe(self, now: float, reply: Reply) -> None:
+    def probe(self, now: float, reply: Mailbox) -> None:
         """Replace all debts by the `Marker`'s, which only the marker's own reply can pay."""
         if self._prober.insists(self.link, self.ledger, self.reader.heard_at, now):
             self._send_probe(now, reply)
@@ -215,7 +217,7 @@ class Core:
             self.link.require_probe()
         self._update(now)
 
-    def _send_probe(self, now: float, reply: Reply) -> None:
+    def _send_probe(self, now: float, reply: Mailbox) -> None:
         assert self.settings.policy.probe is not None
         payload, is_marker = self.settings.policy.probe()
         data = self.settings.framing.encode(payload)
@@ -287,6 +289,7 @@ class Core:
     def abandon(self, entry: Entry, now: float, deadline: float) -> None:
         """The entry's caller has gone. `deadline` is when the command was to time out."""
         self.ledger.note_deadline(entry, deadline)
+        self._outages.note_abandoned(entry)
         if entry.request.is_urgent:
             self.ledger.cancel_rivals()
         if entry.stage is AWAITED and now >= deadline and entry.request.expects_reply:

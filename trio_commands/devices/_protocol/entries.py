@@ -1,9 +1,9 @@
 """One request, in the four parts that have different owners.
 
 Request   what the caller asked. It never changes.
-Entry     how far that has got. Only the `Ledger` writes to an entry.
+Entry     how far that has got. Only the `Ledger` and its `Outages` write to an entry.
 Debt      what an entry becomes if its caller goes before the reply has come.
-Reply     a mailbox. The `Ledger` puts frames in, and the caller takes them out.
+Mailbox   the reply so far. The `Ledger` puts frames in, and the caller takes them out.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class Request(NamedTuple):
         return self.is_last is always and self.conversation is None
 
 
-class Reply:
+class Mailbox:
     """`waiter` and `command` tell the driver whom to wake or cancel. The core never looks."""
 
     __slots__ = ("command", "error", "frames", "unread", "waiter")
@@ -111,7 +111,7 @@ class Entry:
     """A line in the ledger."""
 
     request: Request
-    reply: Reply
+    reply: Mailbox
     follows: Entry | None = None  # An open-ended entry of the same exchange, which this one ends.
     stage: Stage = QUEUED
     debt: Debt | None = None  # While it is OWED.

@@ -21,6 +21,8 @@ ordinary request is written until the lane is empty:
 An urgent request is written even so. It is then *behind* the debt, and takes a frame only once the
 debt has been paid. If the debt is merely given up, nobody can tell whose the next frame is. The
 urgent entry is then *doubtful*: it swallows a reply as usual, but its caller is given nothing.
+
+`expiry` says when a debt is given up, and `outages` what a reset or a lost connection does to it.
 """
 
 from __future__ import annotations
@@ -40,7 +42,7 @@ from trio_commands.devices._protocol.entries import (
     Debt,
     DebtKind,
     Entry,
-    Reply,
+    Mailbox,
     Request,
 )
 from trio_commands.devices._protocol.errors import Broken, FramingError
@@ -54,6 +56,7 @@ from trio_commands.devices._protocol.vocabulary import (
     Report,
     Settings,
     Unblock,
+    Wake,
 )
 
 MOST_DEBTS = 1024  # In one lane. More are merged into one of unknown size.
@@ -204,20 +207,20 @@ class Ledger:
         if earlier.may_go_on and not entry.awaits_echo:
             entry.mark = earlier.mark  # So a frame that is half received is not lost.
         self._strike_out(earlier, entry.made_at)
-        self._actions.append(earlier)
+        self._actions.append(Wake(earlier))
 
     def note_written(self, entry: Entry, now: float, drained_at: float) -> None:
         entry.written_at, request = drained_at, entry.request
         if entry.debt is not None:
-            self._start_clock(entry, drained_at)
+            self.start_clock(entry, drained_at)
         elif entry.stage is AWAITED and not (request.expects_reply or entry.awaits_echo):
             self._strike_out(entry, now)
         if request.conversation is not None or not request.expects_reply:
-            self._actions.append(entry)
+            self._actions.append(Wake(entry))
 
     def note_write_failed(self, entry: Entry, now: float, *, may_have_arrived: bool) -> None:
         if may_have_arrived or entry.request.is_probe:  # A probe stands for the debts before it.
-            self._start_clock(entry, now)
+            self.start_clock(entry, now)
         elif entry.stage is not OVER:
             entry.awaits_echo, entry.went_nowhere = False, True
             self._strike_out(entry, now)
@@ -231,7 +234,7 @@ class Ledger:
             entry.is_doubtful |= not has_come
         else:
             self._strike_out(entry, now)
-        self._actions.append(entry)
+        self._actions.append(Wake(entry))
 
     # Frames
 
@@ -255,7 +258,7 @@ class Ledger:
         elif request.is_last is not None:
             entry.clock_from = now  # The reply is still arriving.
         if is_over or request.conversation is not None:
-            self._actions.append(entry)
+            self._actions.append(Wake(entry))
         return entry
 
     def offer_prompt(self, start: int, prompt: bytes, now: float) -> Entry | None:
@@ -264,7 +267,7 @@ class Ledger:
             if conversation is not None and conversation.prompt == prompt and start >= entry.mark:
                 entry.has_prompted = True
                 self._give(entry, prompt, now)
-                self._actions.append(entry)
+                self._actions.append(Wake(entry))
                 return entry
         return None
 
@@ -362,18 +365,10 @@ class Ledger:
     def fail(self, entry: Entry, error: Exception) -> None:
         if entry.reply.error is None:
             entry.reply.error = error
-            self._actions.append(entry)
+            self._actions.append(Wake(entry))
 
     def note_deadline(self, entry: Entry, deadline: float) -> None:
-        """A longer watchdog also makes the debt of a torn frame last longer.
-
-        If a lost connection failed this entry, the rest of that frame may be its reply.
-        """
         entry.deadline = deadline
-        if entry.reply.error is not None and self.expiry.extra_time(entry):
-            for other in self.lanes.get(entry.request.tag, ()):
-                if other.debt is not None and other.debt.is_tail:
-                    self._outlast(other, [other, entry])
 
     def leave_open_ended(self, entry: Entry) -> None:
         entry.request = entry.request._replace(is_last=None)
@@ -388,7 +383,7 @@ class Ledger:
         if entry.stage is QUEUED:
             entry.went_nowhere = True
             self._strike_out(entry, now)
-            self._actions.append(entry)
+            self._actions.append(Wake(entry))
         elif entry.stage is AWAITED and is_missing and self._missing is OWE:
             self._owe(entry, DebtKind.REPLY, now)
         elif entry.stage is AWAITED:
@@ -415,12 +410,12 @@ class Ledger:
             self._merge(entry, lane[-2], now)
         if entry.request.is_last is None:
             self._drop_claim(entry)  # Or it would swallow those events for ever.
-        self._set_timer(entry)
+        self.set_timer(entry)
 
     def _merge(self, entry: Entry, earlier: Entry, now: float) -> None:
         entry.request = Request(entry.request.data, entry.request.tag)
         entry.debt, entry.mark = Debt(DebtKind.UNKNOWN, now), earlier.mark
-        self._outlast(entry, [entry, earlier])
+        self.outlast(entry, [entry, earlier])
         self._strike_out(earlier, now)
 
     def owe_unknown(self, tag: Hashable, now: float, kind: DebtKind = DebtKind.UNKNOWN) -> None:
@@ -428,11 +423,11 @@ class Ledger:
         if self._missing is not OWE:
             self.has_forgotten = True
             return
-        entry = Entry(Request(b"", tag), Reply())
+        entry = Entry(Request(b"", tag), Mailbox())
         entry.mark, entry.made_at, entry.written_at = 0, now, now
         if lane := self.lanes.get(tag):
             entry.is_behind = lane[-1].is_behind
-            self._outlast(entry, lane)
+            self.outlast(entry, lane)
         self.enter(entry, now)
         self._owe(entry, kind, now)
 
@@ -447,18 +442,18 @@ class Ledger:
             else:
                 self.owe_unknown(None, now)
 
-    def _outlast(self, entry: Entry, others: Iterable[Entry]) -> None:
+    def outlast(self, entry: Entry, others: Iterable[Entry]) -> None:
         extra = max(map(self.expiry.extra_time, others))
         entry.deadline = entry.made_at + self._settings.watchdog + extra
 
-    def _start_clock(self, entry: Entry, at: float) -> None:
+    def start_clock(self, entry: Entry, at: float) -> None:
         """A debt's wait counts from the end of its write, even if a banner came before that."""
         entry.written_at = at
         if entry.forget_at is not None and not entry.owes(DebtKind.TAIL):
             entry.forget_at = max(entry.forget_at, at + self.expiry.after_reset)
-        self._set_timer(entry)
+        self.set_timer(entry)
 
-    def _set_timer(self, entry: Entry) -> None:
+    def set_timer(self, entry: Entry) -> None:
         if entry.debt is not None and self.first_of(entry.request.tag) is entry:
             self.expiry.set_timer(entry)
 
@@ -487,43 +482,13 @@ class Ledger:
             if entry.debt is not None:
                 self._strike_out(entry, now)
 
+    def note_connected(self) -> None:
+        self.last_discard = None
+        self.has_forgotten &= self._missing is FORGET  # Under `Reconnect()`, no old reply comes.
+
     def assume_in_sync(self, now: float) -> None:
         self.forgive(now)
         self.rests.clear()
-
-    # Resets and lost connections
-
-    def note_reset(self, now: float) -> None:
-        """A reply may still be in a buffer on its way, so debts are not forgotten at once."""
-        for entry in self.entries():
-            if entry.debt is not None:
-                if entry.owes(DebtKind.TAIL):
-                    entry.debt = entry.debt._replace(kind=DebtKind.TAIL_AND_MORE)
-                entry.forget_at = now + self.expiry.after_reset
-                self._set_timer(entry)
-
-    def note_hang_up(self, now: float, reader: Reader, *, is_torn: bool) -> None:
-        """A gateway may bring the rest of a torn frame on the next connection, looking whole."""
-        for entry in self.entries():
-            if reader.may_hold_reply(entry, self.expiry.due(entry)):
-                entry.clock_from = max(entry.clock_from, reader.heard_at)
-        if is_torn and self._missing is OWE and self._settings.tag_of is None:
-            if is_only_tail := all(entry.owes(DebtKind.TAIL) for entry in self.entries()):
-                self.forgive(now)
-            self.owe_unknown(None, now, DebtKind.TAIL if is_only_tail else DebtKind.TAIL_AND_MORE)
-        for tail in self._tails():
-            tail.written_at = None  # With no connection, it can neither come nor be given up.
-
-    def note_connected(self, now: float) -> None:
-        self.last_discard = None
-        self.has_forgotten &= self._missing is FORGET
-        for tail in self._tails():
-            if tail.owes(DebtKind.TAIL):
-                tail.forget_at = now + self._settings.watchdog
-            self._start_clock(tail, now)
-
-    def _tails(self) -> list[Entry]:
-        return [entry for entry in self.entries() if entry.debt is not None and entry.debt.is_tail]
 
     # The end of an entry
 
@@ -558,7 +523,7 @@ class Ledger:
             was_reset = not first.owes(DebtKind.TAIL)
             if first.forget_at is not None and was_reset and heir.forget_at is None:
                 heir.forget_at = max(now, first.forget_at) + self.expiry.after_reset
-        self._set_timer(heir)
+        self.set_timer(heir)
 
     def _drop_claim(self, entry: Entry) -> None:
         if (conversation := self._claimants.pop(entry, None)) is not None:

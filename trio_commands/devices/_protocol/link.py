@@ -32,7 +32,7 @@ TO_RESYNC = HangUp("the connection was dropped to resync", at_once=True)
 DEAD_PEER = HangUp(f"the device was silent through {SILENT_TIMEOUTS} timeouts")
 
 
-class Phase(enum.Enum):
+class LinkPhase(enum.Enum):
     DOWN = enum.auto()
     LISTENING = enum.auto()
     OPEN = enum.auto()
@@ -41,7 +41,7 @@ class Phase(enum.Enum):
     CLOSED = enum.auto()
 
 
-DOWN, LISTENING, OPEN, LEAVING, CUT, CLOSED = Phase
+DOWN, LISTENING, OPEN, LEAVING, CUT, CLOSED = LinkPhase
 _MOVES = {
     DOWN: {LISTENING, CLOSED},
     LISTENING: {OPEN, LEAVING, DOWN, CLOSED},
@@ -119,7 +119,7 @@ class Link:
         timeouts = self._silent_timeouts
         return timeouts is not None and timeouts.add(timed_out.made_at, heard_at, now)
 
-    def _move(self, phase: Phase) -> None:
+    def _move(self, phase: LinkPhase) -> None:
         assert phase in _MOVES[self.phase], f"{self.phase} cannot become {phase}"
         self.session += phase in (DOWN, CUT, CLOSED)
         self.phase, self.deadline = phase, inf

@@ -84,7 +84,15 @@ class Fate(enum.Enum):
 # What the core tells its driver to do.
 
 
+class Wake(NamedTuple):
+    """Something has happened to this entry, so whoever waits for it should look again."""
+
+    entry: Entry
+
+
 class Deliver(NamedTuple):
+    """Put a frame into `device.events`."""
+
     event: bytes
 
 
@@ -124,5 +132,5 @@ class HangUp(NamedTuple):
     failed_a_request: bool = False
 
 
-# An `Entry` by itself means: wake whoever waits for it. A `DeviceState` is the new state.
-Action = Entry | Deliver | Report | Cancel | Unblock | HoldBack | HangUp | DeviceState
+# A `DeviceState` is the new state, to be announced.
+Action = Wake | Deliver | Report | Cancel | Unblock | HoldBack | HangUp | DeviceState

@@ -1,0 +1,77 @@
+r"""What happens to debts when the device is reset, or the connection is lost.
+
+Neither event proves that an owed reply will never come, since a gateway or a USB adapter may still
+hold that reply. So no debt is forgotten at once.
+
+After a reset, each debt gets one more watchdog, or `lost_after` if that is longer:
+
+    device              BOOT\n     21.5\n           the reply was in a buffer, and pays its debt
+    us       T?    x               |      V?
+                        |--- one watchdog ---|      otherwise the debt is forgotten here
+
+A connection that ends in the middle of a frame *tears* that frame. A gateway may bring the rest on
+the next connection, where it would look like a whole reply. That *tail* is a debt too:
+
+    device   EVENT 2   ... connection lost ...   1.5\n
+    us                                           |      V?        `1.5` must not answer V?
+
+A lone tail is waited for during one watchdog of the new connection. But if a reply was owed as
+well, nobody can tell which frames are the tail and which are the reply. The debt is then a *tail
+and more*: it swallows every frame, until the device's `resync` gives it up.
+"""
+
+from __future__ import annotations
+
+from trio_commands.devices._protocol.entries import DebtKind, Entry
+from trio_commands.devices._protocol.ledger import Ledger
+from trio_commands.devices._protocol.reader import Reader
+from trio_commands.devices._protocol.resync import OWE
+from trio_commands.devices._protocol.vocabulary import Settings
+
+
+class Outages:
+    """The part of the ledger that moves the clocks of debts. It keeps no state of its own."""
+
+    def __init__(self, settings: Settings, ledger: Ledger) -> None:
+        self._settings = settings
+        self._ledger = ledger
+
+    def note_reset(self, now: float) -> None:
+        ledger = self._ledger
+        for entry in ledger.entries():
+            if entry.debt is not None:
+                if entry.owes(DebtKind.TAIL):
+                    entry.debt = entry.debt._replace(kind=DebtKind.TAIL_AND_MORE)
+                entry.forget_at = now + ledger.expiry.after_reset
+                ledger.set_timer(entry)
+
+    def note_hang_up(self, now: float, reader: Reader, *, is_torn: bool) -> None:
+        ledger = self._ledger
+        for entry in ledger.entries():
+            if reader.may_hold_reply(entry, ledger.expiry.due(entry)):
+                entry.clock_from = max(entry.clock_from, reader.heard_at)
+        if is_torn and self._settings.policy.missing is OWE and self._settings.tag_of is None:
+            if is_only_tail := all(entry.owes(DebtKind.TAIL) for entry in ledger.entries()):
+                ledger.forgive(now)
+            ledger.owe_unknown(None, now, DebtKind.TAIL if is_only_tail else DebtKind.TAIL_AND_MORE)
+        for tail in self._tails():
+            tail.written_at = None  # With no connection, it can neither come nor be given up.
+
+    def note_abandoned(self, entry: Entry) -> None:
+        """If a lost connection failed this entry, a tail may be the rest of its reply.
+
+        So if the entry had a longer watchdog than usual, the tail is waited for that much longer.
+        """
+        if entry.reply.error is not None and self._ledger.expiry.extra_time(entry):
+            for tail in self._tails():
+                self._ledger.outlast(tail, [tail, entry])
+
+    def note_connected(self, now: float) -> None:
+        self._ledger.note_connected()
+        for tail in self._tails():
+            if tail.owes(DebtKind.TAIL):
+                tail.forget_at = now + self._settings.watchdog
+            self._ledger.start_clock(tail, now)
+
+    def _tails(self) -> list[Entry]:
+        return [e for e in self._ledger.lanes.get(None, ()) if e.debt and e.debt.is_tail]
