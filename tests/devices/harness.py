@@ -328,6 +328,10 @@ class Harness:
         ]
 
     @property
+    def resets(self):
+        return self._core.link.resets
+
+    @property
     def debts(self):
         return self._core.ledger.debts
 

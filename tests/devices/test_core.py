@@ -415,7 +415,7 @@ def test_an_urgent_reply_behind_a_torn_event_is_not_forgotten_with_it():
     assert urgent.stage == "owed"
 
 
-@pytest.mark.parametrize(("watchdog", "outage", "freed_at"), [(8, 100, 110), (50, 0, 52)])
+@pytest.mark.parametrize(("watchdog", "outage", "freed_at"), [(8, 100, 111), (50, 0, 52)])
 def test_a_tail_outlasts_the_outage_and_the_debt_that_it_may_settle(watchdog, outage, freed_at):
     rig = Rig(resync=LOSES, **EVENTS)
     request = rig.ask()

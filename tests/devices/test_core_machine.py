@@ -52,6 +52,7 @@ from trio_commands.devices import (
 
 GAP, WATCHDOG, LOST_AFTER, RECOVER_TIMEOUT, MOMENT = 1, 8, 12, 20, 1 / 64
 STRATEGIES = ["await", "lost_after", "marker", "reconnect", "tagged", "tags", "tags_lost_after"]
+STRATEGIES += ["tagged_in_turn"]
 UNITS, DEAD_UNIT = b"ABC", ord("D")
 PROMPT, SILENCE = b"> ", MOMENT / 64
 BREAK = b"|"  # In an `Output`, between frames that have no end of their own.
@@ -168,9 +169,12 @@ class Bench:
         self.has_tags = setup.strategy.startswith("tags")
         self.lost_after = LOST_AFTER if setup.strategy.endswith("lost_after") else inf
         self.patience = WATCHDOG if self.lost_after == inf else LOST_AFTER
-        self.is_unordered = self.has_tags or setup.strategy == "tagged"
-        self.concurrency = 4 if self.is_unordered and setup.concurrent else 1
+        self.has_ids = setup.strategy.startswith("tagged")
+        self.is_unordered = self.has_tags or self.has_ids
+        is_concurrent = self.is_unordered and setup.concurrent and "in_turn" not in setup.strategy
+        self.concurrency = 4 if is_concurrent else 1
         resyncs = {"marker": Marker(self.marker), "reconnect": Reconnect(), "tagged": Tagged()}
+        resyncs["tagged_in_turn"] = Tagged(lost_after=LOST_AFTER)
         self.core = Harness(
             FRAMINGS[setup.framing],
             watchdog=WATCHDOG,
@@ -287,7 +291,7 @@ class Bench:
         """A new question, the bodies that answer it, and its `accept` if it has one."""
         number, options = next(self.ids), {}
         question, name = b"%c?%d" % (unit, number), b"%c=%d" % (unit, number)
-        if has_accept or self.setup.strategy == "tagged":
+        if has_accept or self.has_ids:
             options["accept"] = lambda frame: self.peer.body(frame)[:-1] == name
         return question, [name + end for end in (b"+", b"-", b".")[3 - frames :]], options
 
@@ -354,12 +358,15 @@ class Bench:
             return
         if (exchange := self.core.exchange()).listen() is None:
             return
+        resets = self.core.resets
         bodies = [b"A=%d." % next(self.ids) for _ in range(1 + n % 3)]
         self.peer.wire.append(Output(self.peer.encode(*bodies)))
         self.flush()
         self.wait(GAP)
         frames = [*map(self.peer.frame, bodies)]
-        with suppress(FramingError):
+        # A banner behind a false start is found only at the silence, and fails the listener.
+        has_hidden_banner = self.setup.framing == "checked" and self.core.resets > resets
+        with suppress(FramingError, *[trio.BrokenResourceError] * has_hidden_banner):
             assert list(iter(exchange.receive, None)) == frames, "a listener misheard"
         exchange.close()
 
@@ -468,9 +475,7 @@ class Bench:
         if thinking := self.peer.thinking:
             tag = thinking[n % len(thinking)].tag
             at = next(i for i, reply in enumerate(thinking) if reply.tag == tag)
-            self.peer.wire.append(
-                thinking.pop(n % len(thinking) if self.setup.strategy == "tagged" else at)
-            )
+            self.peer.wire.append(thinking.pop(n % len(thinking) if self.has_ids else at))
 
     def answer_at_once(self, n):
         self.answer(n)
@@ -821,3 +826,26 @@ def test_no_reply_is_wrong_and_the_device_is_usable_whenever_its_strategy_allows
                 self.bench.check_usable()
 
     run_state_machine_as_test(Machine, settings=settings(stateful_step_count=6))
+
+
+REPLAYS = {
+    "a reply trickles in behind a torn event": (
+        Setup("lost_after", "lines", True, False, False, True, True, True),
+        "converse 77, answer 78, flush 141, emit 77, deliver 241, hang_up 101, tear 171, pause 7, "
+        "request_urgently 114, deliver 249, answer_at_the_last_moment 18, pause 11, request 79, "
+        "deliver 43",
+    ),
+    "a listener meets a banner behind a false start": (
+        Setup("marker", "checked", True, True, False, False, True, False),
+        "make_noise 167, reboot 255, listen 72",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", REPLAYS)
+def test_a_rare_case_that_only_the_long_profile_finds(case):
+    setup, steps = REPLAYS[case]
+    bench = Bench(setup)
+    for move, n in map(str.split, steps.split(", ")):
+        bench.step(getattr(Bench, move), int(n))
+    bench.check_usable()

@@ -110,7 +110,7 @@ async def test_the_wire_log_has_every_write_and_frame_with_its_fate(wire, caplog
         "bath: received b'EVT', an event",
         r"bath: sent b'b\n'",
         "bath: OUT_OF_STEP",
-        "bath: discarded b're b': its request was cut short",
+        "bath: discarded b're b': its request had timed out or was cancelled",
         "bath: READY",
         "bath: CLOSED",
     ]
@@ -129,7 +129,7 @@ async def test_observers_get_the_traffic_under_its_commands(wire):
         ("RECEIVED", a, b"re a", "a reply"),
         ("RECEIVED", None, b"EVT", "an event"),
         ("SENT", b, b"b\n", ""),
-        ("DISCARDED", b, b"re b", "its request was cut short"),
+        ("DISCARDED", b, b"re b", "its request had timed out or was cancelled"),
     ]
     states = [event.detail for event in events if event.kind is EventKind.DEVICE_STATE]
     assert states == [DeviceState.OUT_OF_STEP, DeviceState.READY]

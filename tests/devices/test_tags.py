@@ -122,15 +122,6 @@ async def test_a_tag_rests_ever_longer_from_its_third_loss_until_it_answers(wire
         assert await bus.request(b"a1") == b"re a1"
 
 
-async def test_a_request_that_was_waiting_fails_when_the_rest_begins(wire):
-    async with open_bus(wire) as bus:
-        for _ in range(3):
-            await lose(bus, wire, payload=b"a1")
-        with takes(1), pytest.raises(RecoveryError, match="rests") as caught:
-            await bus.request(b"a1")
-    assert isinstance(caught.value.__cause__, OutOfStep)
-
-
 async def test_a_tag_that_has_rested_keeps_no_request_waiting_for_its_next_loss(wire):
     async with open_bus(wire) as bus:
         for _ in range(3):

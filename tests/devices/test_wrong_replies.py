@@ -179,7 +179,7 @@ async def test_all_that_arrived_during_a_stall_is_read_before_a_reply_is_given_u
         peer.stall(4 * peer.second)
         await assert_in_step(device)
         assert device.events.statistics().current_buffer_used == 15
-    assert "b're:slow', as its request was cut short" in caplog.text or not peer.is_virtual
+    assert "b're:slow', as its request had timed out" in caplog.text or not peer.is_virtual
 
 
 @only_on("memory", "tcp", "tls")

@@ -299,6 +299,24 @@ async def test_its_keys_are_its_own(checked, log):
     assert log.names == ["stop", "newer"]
 
 
+@pytest.mark.parametrize("waits_for_room", [False, True])
+async def test_it_replaces_the_ordinary_command_that_it_would_overtake(
+    checked, log, waits_for_room
+):
+    async def start():
+        with pytest.raises(CommandCancelled, match="replaced"):
+            await processor.run(log.work, "start", key="drive")
+
+    async with checked(max_pending=1) as processor, trio.open_nursery() as nursery:
+        await processor.enqueue(log.work, "busy", 2)
+        if waits_for_room:
+            await processor.enqueue(trio.sleep, 1)
+        nursery.start_soon(start)
+        await trio.sleep(1)
+        await processor.run(log.work, "stop", key="drive", urgent=True)
+    assert log == [("busy", 0), ("stop", 1)]
+
+
 async def test_a_command_may_wait_for_an_enqueued_one_that_is_sure_to_start(checked, log):
     async with checked() as processor:
         async with processor.exclusive(watchdog=9):

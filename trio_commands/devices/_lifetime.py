@@ -29,6 +29,7 @@ from trio_commands._common.workarounds.blocks import protected_block
 from trio_commands._processor.supervision import Gate, ProcessorPlan, Supervision
 from trio_commands.devices._device import Device
 from trio_commands.devices._hooks import Hook, call_hook
+from trio_commands.devices._io.bequests import inheriting
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.dialling import Dialler
 from trio_commands.devices._io.driver import Driver
@@ -59,16 +60,20 @@ class Lifetime:
         await guard.stay_if_ending()
         self._assemble()
         try:
-            async with Recorder(self._driver, self.record), BareNursery(patient=True) as services:
-                with self._guarded(services):
-                    async with self._open_processor() as processor, BareNursery() as nursery:
-                        await self._start(processor, services, nursery)
-                        try:
-                            yield self._subject
-                        finally:  # Another device's `on_close` may need this processor.
-                            await guard.stay_if_ending()
-                        self._driver.supervision.begin_closing()
-                        nursery.cancel_scope.cancel()
+            with inheriting(self._driver.core, self.connect):
+                async with (
+                    Recorder(self._driver, self.record),
+                    BareNursery(patient=True) as services,
+                ):
+                    with self._guarded(services):
+                        async with self._open_processor() as processor, BareNursery() as nursery:
+                            await self._start(processor, services, nursery)
+                            try:
+                                yield self._subject
+                            finally:  # Another device's `on_close` may need this processor.
+                                await guard.stay_if_ending()
+                            self._driver.supervision.begin_closing()
+                            nursery.cancel_scope.cancel()
         finally:
             await guard.stay_if_ending()
 

@@ -114,7 +114,7 @@ def open_device(
             errors come in an `ExceptionGroup`.
         wait: If False, enter the block at once, and retry the first connection like any other.
         gap: The longest silence inside a frame in normal running. It is also how long the device
-            listens after connecting, before it writes.
+            listens after connecting, before it writes, except under `Tagged()` with no `is_reset`.
         echo: Whether all that we write comes back, as from an RS-485 adapter or a modem.
         tag_of: Gives the address or id that a request and its reply both carry. An owed reply
             then holds up only its own tag. It needs `AwaitReply`.
@@ -179,6 +179,8 @@ def _check_fit(connect: object, settings: Settings, resync: Resync) -> None:
         raise ValueError(
             "concurrency above 1 needs tag_of= or resync=Tagged(), to tell the replies apart"
         )
+    if settings.concurrency > 1 and isinstance(resync, Tagged) and settings.policy.lost_after:
+        raise ValueError("lost_after is for a peer that serves in turn, and needs concurrency=1")
     if isinstance(settings.framing, Datagrams) and settings.echo:
         raise ValueError("echo=True is for byte streams: declare an echoed datagram with is_event")
     if isinstance(settings.framing, Datagrams) and isinstance(connect, (TCP, Serial)):

@@ -44,7 +44,8 @@ class CommandOptions(BlockOptions, total=False):
             urgent command cancels nothing.
         read_only: Your word that the command changes nothing. It passes a halt and a reservation.
         key: Cancel the pending command with this key, and take its place in the queue. If the two
-            priorities differ, the new command is placed by its own priority instead.
+            priorities differ, the new command is placed by its own priority instead. An urgent
+            command replaces an ordinary one, but an ordinary command never replaces an urgent one.
         start_within: Seconds to wait for a turn, from the call. After that, the command ends as
             `WATCHDOG` without starting; an urgent command starts anyway. With 0, an ordinary
             command runs only if the processor is free.

@@ -116,6 +116,9 @@ class Queue:
         job.place, job.phase = None, SUBMITTED
         return self.submitters.pop(job, None)
 
+    def ordinary_with(self, key: Hashable) -> Job | None:
+        return self._by_key.get((key, False))
+
     def next_to_admit(self) -> Job | None:
         return self._first_in(_NO_ROOM) if self.size < self.capacity else None
 
@@ -151,5 +154,5 @@ def _place(job: Job, rank: Rank, older: Job | None) -> tuple[object, ...]:
 
 
 def _key(job: Job) -> Hashable:
-    """Urgent jobs have separate keys, so that an urgent and an ordinary job never share a key."""
+    """Urgent jobs have separate keys, so that an ordinary job never replaces an urgent one."""
     return job.options.key, job.options.urgent

@@ -369,6 +369,8 @@ class Scheduler:
             self.publisher.publish(job, PENDING, replaced)
         if replaced is not None:
             replaced.cancel(_REPLACED)
+        if options.urgent and (overtaken := level.queue.ordinary_with(options.key)) is not None:
+            overtaken.cancel(_REPLACED)  # Or it would run afterwards, and undo the urgent job.
         if options.preempt:
             for other in self.running_at(level):
                 if not (other.options.preempt or other.options.urgent):

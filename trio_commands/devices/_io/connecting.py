@@ -187,6 +187,10 @@ class Connector:
         finally:
             self._closing_wait_left = max(0, ends_at - trio.current_time())
 
+    def forget_backlog(self) -> None:
+        self._core.forget_backlog(trio.current_time())
+        self._driver.act()
+
     def wait_for_no_owed_reply(self) -> None:
         """The block was cancelled, so the user wants to be gone."""
         self._owed_wait.cancel()
@@ -246,6 +250,7 @@ class Connector:
     async def _wait_for_owed_replies(self) -> None:
         """Or whoever opens the port next would take them for answers."""
         core = self._core
+        self.forget_backlog()
         if not self._owed_wait.cancel_called:
             self._owed_wait = trio.CancelScope()
             with self._owed_wait, self.closing_wait():

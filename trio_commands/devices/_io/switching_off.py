@@ -100,6 +100,7 @@ class SwitchOff:
     async def _run_as_last_command(self) -> None:
         watchdog, errors = self._core.settings.watchdog, list[Exception]()
         patience = min(watchdog, LONGEST_WAIT_TO_START)
+        self._connector.forget_backlog()
         async with BareNursery() as nursery:
             nursery.start_soon(self._stop_waiting_after, patience, name="on_close patience")
             try:
@@ -159,6 +160,7 @@ class SwitchOff:
         connector, ledger = self._connector, self._core.ledger
         with trio.move_on_after(seconds) as scope:
             if function.error is not None:
+                connector.forget_backlog()
                 with connector.closing_wait():
                     await self._readiness.wait_until_usable(function.owing_tags)
             began_at, resets = trio.current_time(), connector.resets

@@ -70,6 +70,7 @@ class Core:
         self.ledger = Ledger(settings, self.actions, cutter.max_frame)
         self.link = Link(settings)
         self._outages = Outages(settings, self.ledger)
+        self.inherit, self.bequests = self._outages.inherit, self._outages.bequests
         self._prober = Prober(settings)
         self._wire = SharedWire(settings) if settings.is_half_duplex else None
         self._sorter = Sorter(
@@ -132,6 +133,8 @@ class Core:
             self.write_failed(now, why, sent)
         if self.link.phase is not DOWN:
             self._hang_up(now, HangUp(str(why), why.__cause__, failed_a_request=was_in_use), why)
+        if isinstance(why, Broken):  # A server that hangs up has dropped our requests.
+            self.forget_backlog(now)
         self._update(now)
 
     def drop(self, now: float, hang_up: HangUp) -> None:
@@ -237,6 +240,12 @@ class Core:
         if not self.ledger.awaited:
             self._sorter.drop_half_a_reply()
         self._update(now)
+
+    def forget_backlog(self, now: float) -> None:
+        """Under `Tagged`, a debt can mislead nobody. It only spares the device more requests."""
+        if self.settings.policy.missing is FORGET:
+            self.ledger.forgive(now)
+            self._update(now)
 
     def require_resync(self, now: float) -> None:
         if not self._sorter.put_off_doubt():

@@ -92,7 +92,10 @@ def _what_came_instead(core: Core, entry: Entry, now: float) -> str:
     if seen:
         return seen
     if reader.cutter.end > entry.mark:
-        return "all that came was an event, an empty frame, or the reply to another request"
+        if reader.event_at >= entry.made_at:
+            return "all that came was an event"
+        is_for_another = core.ledger.answered_at >= entry.made_at
+        return f"all that came was {'the reply to another request' if is_for_another else 'empty'}"
     if not core.link.has_answered and (greeting := _discarded(core, 0)):
         return f"nothing was received after the request. Before that, {greeting}"
     return "nothing was received"
@@ -162,18 +165,23 @@ def why_refused(core: Core, tag: Hashable, now: float) -> str | None:
     if ledger.rests.is_resting(tag, now):
         losses = ledger.rests[tag]
         return (
-            f"tag {tag!r} has lost {losses.in_a_row} replies in a row, and rests for another "
+            f"{_named(tag)} has lost {losses.in_a_row} replies in a row, and rests for another "
             f"{losses.rest_until - now:.3g} s. Is that unit there, and switched on?"
         )
-    if ledger.rests.has_rested(tag) and (first := ledger.first_of(tag)) and first.debt:
+    if ledger.rests.is_next_loss_a_rest(tag) and (first := ledger.first_of(tag)) and first.debt:
         # Waiting out `lost_after` would stall a task that scans the bus, only to fail then.
         return (
-            f"tag {tag!r} has lost {ledger.rests[tag].in_a_row} replies in a row, and rests while "
-            "another is missing. Is that unit there, and switched on?"
+            f"{_named(tag)} has lost {ledger.rests[tag].in_a_row} replies in a row, and rests "
+            "while another is missing. Is that unit there, and switched on?"
         )
     if ledger.is_stuck(tag, now):
-        return f"for tag {tag!r}, {_why_owed(core, ledger.lanes[tag][0], now)}"
+        return f"for {_named(tag)}, {_why_owed(core, ledger.lanes[tag][0], now)}"
     return None
+
+
+def _named(tag: Hashable) -> str:
+    """A driver can have its tags called "unit 8", by giving them a class with a `__str__`."""
+    return f"tag {tag!r}" if type(tag).__module__ == "builtins" else str(tag)
 
 
 def _why_owed(core: Core, entry: Entry, now: float) -> str:

@@ -112,8 +112,8 @@ class Rests(OrderedDict[Hashable, Losses]):
         while next(iter(self.values())).last_at < now - REMEMBER_LOSSES:
             self.popitem(last=False)
 
-    def has_rested(self, tag: Hashable) -> bool:
-        return tag in self and self[tag].in_a_row >= LOSSES_BEFORE_REST
+    def is_next_loss_a_rest(self, tag: Hashable) -> bool:
+        return tag in self and self[tag].in_a_row + 1 >= LOSSES_BEFORE_REST
 
     def is_resting(self, tag: Hashable, now: float) -> bool:
         return tag in self and now < self[tag].rest_until

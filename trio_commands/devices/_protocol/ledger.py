@@ -105,7 +105,7 @@ class Ledger:
     def is_clear_for(self, request: Request) -> bool:
         """Whether nothing is owed that an ordinary request would have to wait for."""
         if (lane := self.lanes.get(request.tag)) is None or self._missing is FORGET:
-            return True
+            return lane is None or not self.debts
         if not (lane[0].is_with(request) and lane[-1].is_with(request)):
             return False
         if self._settings.tag_of is None:
@@ -194,7 +194,7 @@ class Ledger:
         if entry.follows is not None:
             self._end_open_reply(entry, entry.follows)
         if request.is_probe:
-            self._owe(entry, DebtKind.PROBE, now)
+            self.owe(entry, DebtKind.PROBE, now)
 
     def _end_open_reply(self, entry: Entry, earlier: Entry) -> None:
         """The exchange's next send ends an open-ended reply, once that reply has had a frame."""
@@ -255,7 +255,7 @@ class Ledger:
         self._give(entry, frame, now)
         if is_over:
             self._strike_out(entry, now)
-        elif request.is_last is not None:
+        elif request.is_last is not None or entry.owes(DebtKind.TAIL_AND_MORE):
             entry.clock_from = now  # The reply is still arriving.
         if is_over or request.conversation is not None:
             self._actions.append(Wake(entry))
@@ -384,12 +384,17 @@ class Ledger:
             entry.went_nowhere = True
             self._strike_out(entry, now)
             self._actions.append(Wake(entry))
-        elif entry.stage is AWAITED and is_missing and self._missing is OWE:
-            self._owe(entry, DebtKind.REPLY, now)
+        elif entry.stage is AWAITED and is_missing and self._becomes_debt(entry):
+            self.owe(entry, DebtKind.REPLY, now)
         elif entry.stage is AWAITED:
             entry.awaits_echo = False
             self.has_forgotten |= is_missing
             self._strike_out(entry, now)
+
+    def _becomes_debt(self, entry: Entry) -> bool:
+        if self._missing is FORGET:
+            return self.expiry.lost_after > 0 and not entry.request.is_listener
+        return self._missing is OWE
 
     def release(self, entry: Entry, now: float) -> None:
         """The caller says that nothing is owed. A debt stays if an urgent entry is behind it."""
@@ -399,7 +404,7 @@ class Ledger:
 
     # Debts
 
-    def _owe(self, entry: Entry, kind: DebtKind, now: float) -> None:
+    def owe(self, entry: Entry, kind: DebtKind, now: float) -> None:
         lane = self.lanes.setdefault(entry.request.tag, deque())
         if not entry.request.expects_reply:  # It owes only its echo, and so is in no lane yet.
             lane.append(entry)
@@ -408,6 +413,8 @@ class Ledger:
         self.debts += 1
         if len(lane) > MOST_DEBTS and lane[-1] is entry and lane[-2].debt is not None:
             self._merge(entry, lane[-2], now)
+        if self.rests.is_next_loss_a_rest(entry.request.tag):
+            self._actions.append(Unblock(entry.request.tag))  # What waits for it now fails.
         if entry.request.is_last is None:
             self._drop_claim(entry)  # Or it would swallow those events for ever.
         self.set_timer(entry)
@@ -429,7 +436,7 @@ class Ledger:
             entry.is_behind = lane[-1].is_behind
             self.outlast(entry, lane)
         self.enter(entry, now)
-        self._owe(entry, kind, now)
+        self.owe(entry, kind, now)
 
     def doubt_all(self, now: float) -> None:
         """Some frame made no sense, so nobody can tell what the next ones are."""
@@ -471,6 +478,7 @@ class Ledger:
 
     def _lose(self, lost: Entry, now: float) -> None:
         request, lost.awaits_echo = lost.request, False
+        self.has_forgotten |= self._missing is FORGET
         for entry in self.lanes[request.tag]:
             entry.is_doubtful |= entry.is_behind
         if self._settings.tag_of is not None and lost.forget_at is None and request.expects_reply:

@@ -1,6 +1,6 @@
-r"""What happens to debts when the device is reset, or the connection is lost.
+r"""What happens to debts when the device is reset, the connection is lost, or we close it.
 
-Neither event proves that an owed reply will never come, since a gateway or a USB adapter may still
+None of those proves that an owed reply will never come, since a gateway or a USB adapter may still
 hold that reply. So no debt is forgotten at once.
 
 After a reset, each debt gets one more watchdog, or `lost_after` if that is longer:
@@ -22,7 +22,9 @@ and more*: it swallows every frame, until the device's `resync` gives it up.
 
 from __future__ import annotations
 
-from trio_commands.devices._protocol.entries import DebtKind, Entry
+from math import inf
+
+from trio_commands.devices._protocol.entries import DebtKind, Entry, Mailbox, Request
 from trio_commands.devices._protocol.ledger import Ledger
 from trio_commands.devices._protocol.reader import Reader
 from trio_commands.devices._protocol.resync import OWE
@@ -73,5 +75,23 @@ class Outages:
                 tail.forget_at = now + self._settings.watchdog
             self._ledger.start_clock(tail, now)
 
+    def bequests(self) -> list[tuple[Request, float]]:
+        """The debts of a device that has closed, each with the time when it would be given up."""
+        debts = ((entry, self._ledger.expiry.due(entry)) for entry in self._ledger.entries())
+        return [(_tests_of(entry), due) for entry, due in debts if due != inf]
+
+    def inherit(self, request: Request, now: float, ends_at: float) -> None:
+        self._ledger.enter(entry := Entry(request, Mailbox(), mark=0), now)
+        entry.written_at = ends_at - self._ledger.expiry.lost_after
+        self._ledger.owe(entry, DebtKind.REPLY, now)
+
     def _tails(self) -> list[Entry]:
         return [e for e in self._ledger.lanes.get(None, ()) if e.debt and e.debt.is_tail]
+
+
+def _tests_of(debt: Entry) -> Request:
+    """If an echo or a prompt may still come, the next owner cannot tell where the reply ends."""
+    request = debt.request
+    if debt.awaits_echo or request.conversation is not None:
+        return Request(b"", request.tag)
+    return Request(b"", request.tag, request.accept, request.is_last)

@@ -19,9 +19,9 @@ Probe = Callable[[], tuple[bytes, Callable[[bytes], object]]]
 class Missing(enum.Enum):
     """What to do about a reply that is still missing when its caller goes."""
 
-    OWE = enum.auto()
+    OWE = enum.auto()  # It could pass for the next reply, so it becomes a debt.
     HANG_UP = enum.auto()
-    FORGET = enum.auto()
+    FORGET = enum.auto()  # Its id tells it apart. It is a debt only to spare the device a backlog.
 
 
 OWE, HANG_UP, FORGET = Missing
@@ -46,7 +46,8 @@ class AwaitReply(Resync):
         lost_after: Your promise that no reply begins later than this after the last byte of its
             request. Without it, a reply that never comes blocks the device until
             `Device.assume_in_sync`. A request whose watchdog is longer than the device's gets that
-            much longer, and a frame that is still arriving is waited for.
+            much longer, and a frame that is still arriving is waited for. A reply that is owed when
+            the device closes is then also awaited by the next to open its wire in this process.
     """
 
     def __init__(self, *, lost_after: float = inf) -> None:
@@ -75,13 +76,20 @@ class Reconnect(Resync):
 
 
 class Tagged(Resync):
-    """Replies carry their request's id, which each request's `accept` checks. Nothing waits.
+    """Replies carry their request's id, which each request's `accept` checks.
 
     You promise that no id is used again while a reply to it can still come. If ids are few, or
     are addresses, use `AwaitReply` with `tag_of` instead.
+
+    Args:
+        lost_after: By default nothing waits for a missing reply. But a gateway that serves requests
+            in turn builds up a backlog if we send more meanwhile. With this many seconds, counted
+            from its request, a missing reply holds up ordinary requests until it comes or the
+            device hangs up. Urgent requests and closing never wait. It needs `concurrency=1`.
     """
 
-    _policy = Policy(FORGET)
+    def __init__(self, *, lost_after: float = 0) -> None:
+        self._policy = Policy(FORGET, check_duration("lost_after", lost_after))
 
 
 def policy_of(resync: object) -> Policy:

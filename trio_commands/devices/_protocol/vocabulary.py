@@ -67,7 +67,7 @@ class Fate(enum.Enum):
     REPLY = "a reply"
     EVENT = "an event"
     ECHO = "the echo of a write"
-    LATE = "its request was cut short"
+    LATE = "its request had timed out or was cancelled"
     UNCONFIRMED = "it may answer an earlier request"
     STALE = "it began before the request was written"
     BEFORE_MARKER = "it came before the reply to the marker"
