@@ -344,7 +344,7 @@ async def test_on_close_stops_a_unit_behind_a_dead_one(units, caplog):
 
 async def test_a_late_reply_answers_no_later_read(units):
     units.wire.inject(Delay(1.5))
-    async with units.open() as bus:
+    async with units.open(watchdog=1) as bus:
         with pytest.raises(CommandTimeoutError):
             await bus.unit(1).read_holding_registers(7, 1)
         assert await bus.unit(1).read_holding_registers(8, 1) == [8]

@@ -95,6 +95,7 @@ class BusMachine(TrioStateMachine):
     @rule()
     def acknowledge_first(self):
         self.units.acknowledges_next = True
+        self.spoil(Split(len(wrap(self.units.mode, b"\1\x83\5")), 0.3))
 
     @rule(fault=faults(max_seconds=1.5, dirty=True))
     def spoil(self, fault):

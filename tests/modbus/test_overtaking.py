@@ -75,8 +75,6 @@ async def test_so_is_a_write_that_waits_inside_a_block(units):
 
 
 async def test_so_is_a_write_that_waits_for_an_owed_reply(units):
-    if units.mode == "tcp":
-        return
     units.wire.inject(Delay(1.5))
     async with units.open(watchdog=1, echo=False) as bus, trio.open_nursery() as nursery:
         with pytest.raises(CommandTimeoutError):

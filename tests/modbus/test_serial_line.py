@@ -11,7 +11,7 @@ from pytest import approx
 from tests.devices.wires import needs_pty
 from tests.modbus.test_calls import READS, call
 from tests.modbus.units import SERIAL_MODES, Units, with_crc, wrap
-from trio_commands import CommandError, CommandTimeoutError
+from trio_commands import CommandError, CommandTimeoutError, RecoveryError
 from trio_commands.devices import Serial, Sized
 from trio_commands.modbus import ModbusError, open_modbus
 from trio_commands.testing import Delay, FakeDevice, Split
@@ -109,6 +109,29 @@ async def test_a_dead_unit_leaves_the_others_most_of_the_bus(units):
                 nursery.start_soon(poll, 1)
                 nursery.start_soon(poll, 9)
     assert set(values) == {7} and len(values) > 850
+
+
+async def test_a_late_reply_answers_no_read_of_the_next_opener(mode):
+    async def read(address):
+        async with open_modbus(units.wire.connect, mode=mode) as bus:
+            return await bus.unit(1).read_holding_registers(address, 1)
+
+    units = Units(mode, gateway=True)
+    for _ in range(2):
+        units.wire.inject(Delay(0.4))
+    with trio.move_on_after(0.2):
+        await read(10)
+    assert trio.current_time() == approx(0.2)
+    assert await read(20) == [20]
+
+
+async def test_errors_call_a_unit_a_unit(units):
+    async with units.open() as bus:
+        with pytest.raises(RecoveryError, match="unit 8") as caught:
+            for _ in range(9):
+                with suppress(CommandTimeoutError):
+                    await bus.unit(8).read_coils(0, 1)
+    assert "tag" not in str(caught.value)
 
 
 # Code 5, "acknowledge"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from functools import partial
 from math import inf
 from typing import Any, Literal, Unpack
 
@@ -26,7 +25,8 @@ from trio_commands.modbus._lines import Line, SerialLine, TcpLine
 from trio_commands.modbus._overtaking import WriteOrder
 from trio_commands.modbus._unit import BusSettings, Unit
 
-LEAST_LOST_AFTER = 3.0
+SERIAL_WATCHDOG, LEAST_SERIAL_LOST_AFTER = 1.0, 3.0
+TCP_WATCHDOG, LEAST_TCP_LOST_AFTER = 3.0, 5.0  # mbusd tries a dead unit for about 2 s.
 USUAL_GAP = 0.05
 BYTES_OF_PAUSE, SHORTEST_PAUSE = 3.5, 0.00175  # Between frames, as the serial-line standard says.
 
@@ -76,7 +76,7 @@ def open_modbus(
     connect: Connect,
     *,
     mode: Literal["tcp", "rtu", "ascii"] | None = None,
-    watchdog: float = 1,
+    watchdog: float | None = None,
     lost_after: float | None = None,
     read_retries: int = 0,
     on_connect: Hook | Sequence[Hook] | None = None,
@@ -94,18 +94,22 @@ def open_modbus(
             volts, amps = await bus.unit(1).read_struct(0, "ff", input=True)
 
     In RTU and ASCII, an urgent call waits up to one watchdog for the wire, unless it gives
-    `start_within`. Unless `echo` is given, a first write that comes before any read is preceded by
+    `start_within`. Unless `echo` is given, a write that comes before any read may be preceded by
     a read of register 0, which shows whether the adapter echoes.
 
     Args:
         connect: As for `open_device`.
         mode: By default `"tcp"` for `TCP` and `"rtu"` for `Serial`. Any mode works over any
             `connect`, such as `"rtu"` through a plain TCP-to-serial gateway.
-        watchdog: Seconds that a unit may take to answer. On a serial port, the time that the
-            request and its reply spend on the wire is added.
-        lost_after: In RTU and ASCII, your promise that no reply begins later than this. A later
-            one can answer the next read of the same size. By default three watchdogs, or 3 s if
-            that is more.
+        watchdog: Seconds that a unit may take to answer: by default 3 on TCP, and 1 in RTU and
+            ASCII. On a serial port, the time that the request and its reply spend on the wire is
+            added.
+        lost_after: Seconds after a request until its missing reply is given up.
+            In RTU and ASCII, that unit's next request waits until then, and a later reply can
+            answer the next read of the same size. The default is three watchdogs, and at least 3.
+            On TCP, the next request to any unit waits, so that requests do not pile up in a
+            gateway. The default is the watchdog and 2 more, and at least 5. With a `concurrency`
+            above 1, it must be 0 or left out.
         read_retries: How often a read is tried again after it has passed its watchdog or lost its
             connection, unless it is urgent. No write is ever sent twice.
         on_connect: As for `open_device`, but it is given the bus.
@@ -118,17 +122,20 @@ def open_modbus(
         Exception: As for `open_device`.
     """
 
-    def make_bus(device: Device) -> Bus:
-        return Bus(BusSettings(device, make_line(device), WriteOrder(device), watchdog, retries))
-
     retries = whole_number("read_retries", read_retries, 0, inf)
     mode = mode or _usual_mode(connect)
+    if watchdog is None:
+        watchdog = TCP_WATCHDOG if mode == "tcp" else SERIAL_WATCHDOG
     if mode == "tcp":
-        make_line, settings = _tcp_line()
+        make_line, settings = _tcp_line(watchdog, lost_after, options)
     elif mode in ("rtu", "ascii"):
         make_line, settings = _serial_line(connect, mode, watchdog, lost_after, options)
     else:
         raise ValueError(f'mode must be "tcp", "rtu" or "ascii", not {mode!r}')
+
+    def make_bus(device: Device) -> Bus:
+        return Bus(BusSettings(device, make_line(device), WriteOrder(device), watchdog, retries))
+
     settings |= {"watchdog": watchdog, "on_connect": on_connect, "on_close": on_close}
     return open_device(connect, driver=make_bus, **settings, **options)
 
@@ -139,9 +146,14 @@ def _usual_mode(connect: Connect) -> Literal["tcp", "rtu"]:
     return "tcp" if isinstance(connect, TCP) else "rtu"
 
 
-def _tcp_line() -> tuple[LineMaker, dict[str, Any]]:
-    envelope = Tcp()
-    return partial(TcpLine, envelope=envelope), {"framing": envelope.framing, "resync": Tagged()}
+def _tcp_line(
+    watchdog: float, lost_after: float | None, options: DeviceOptions
+) -> tuple[LineMaker, dict[str, Any]]:
+    is_one_at_a_time = options.get("concurrency", 1) == 1
+    if lost_after is None:
+        lost_after = max(watchdog + 2, LEAST_TCP_LOST_AFTER) if is_one_at_a_time else 0
+    envelope, resync = Tcp(), Tagged(lost_after=lost_after)
+    return lambda device: TcpLine(device, envelope), {"framing": envelope.framing, "resync": resync}
 
 
 def _serial_line(
@@ -155,7 +167,7 @@ def _serial_line(
     pause = max(least_pause, options.get("delay_before_next", 0))
     options.setdefault("gap", max(USUAL_GAP, 2 * least_pause))
     if lost_after is None:
-        lost_after = max(3 * watchdog, LEAST_LOST_AFTER)
+        lost_after = max(3 * watchdog, LEAST_SERIAL_LOST_AFTER)
     line = SerialLine if "echo" in options else DoubtedLine
     return lambda device: line(device, envelope, per_byte, watchdog, pause), {
         "framing": envelope.framing,
