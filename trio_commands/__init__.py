@@ -1,4 +1,4 @@
-"""Drive devices from Trio: one operation at a time, each timed out, always cleaned up."""
+"""Async work on Trio: one operation at a time, each timed out, always cleaned up."""
 
 from trio_commands._common.base_error import CommandError
 from trio_commands._common.errors import (

@@ -15,9 +15,10 @@ from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.callables import check_callable, name_of
 from trio_commands._common.calling import call_user
-from trio_commands._common.errors import reraise
+from trio_commands._common.errors import log_briefly, reraise
 from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_duration, check_name
+from trio_commands._common.signals import guard
 from trio_commands._common.trio_thread import current_trio_thread
 from trio_commands._common.workarounds.blocks import protected_block
 from trio_commands._common.workarounds.interruptions import raise_if_interrupted
@@ -161,8 +162,11 @@ class Poll(Generic[T]):
             self.latest = Reading(*began, await call_user(self._fn, *self._args))
         except Exception as error:
             raise_if_interrupted(error)
-            if self.latest is None or self.latest._error is None:
-                logger.warning("poll %r has begun to fail", self._name, exc_info=error)
+            is_first = self.latest is None or self.latest._error is None
+            if is_first and not guard.has_stopped(error):
+                log_briefly(
+                    logger, logging.WARNING, f"poll {self._name!r} has begun to fail", error
+                )
             self.latest = Reading(*began, None, error)  # type: ignore[arg-type]
         self._ended += 1
         self._changed.wake()
@@ -174,6 +178,8 @@ class _Readings(AsyncIterator[Reading[T]]):
 
     async def __anext__(self) -> Reading[T]:
         poll = self._poll
+        cure = "`readings = aiter(poll)`, and then `await thread.acall(anext, readings)`"
+        poll._trio_thread.require("`async for` over a poll", cure)
         await trio.lowlevel.checkpoint()
         while poll.latest is None or poll.latest is self._seen:
             if not poll._is_polling:

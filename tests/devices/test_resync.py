@@ -469,11 +469,11 @@ async def test_reconnecting_to_resync_cuts_no_write(nursery):
     assert line.written == [b"a\none\ntwo\n", b"b\n"]
 
 
-async def test_the_close_waits_for_an_owed_reply_but_sends_no_probe(wire, caplog):
+async def test_the_close_sends_a_probe_and_waits_for_its_answer(wire, caplog):
     async with opened(wire.connect, resync=marker(), recover_timeout=60) as device:
         wire.inject(Delay(7))
         await times_out(device.request(b"a"))
-    assert (trio.current_time(), wire.received, caplog.records) == (7, [b"#0", b"a"], [])
+    assert (trio.current_time(), wire.received, caplog.records) == (7, [b"#0", b"a", b"#1"], [])
 
 
 async def test_an_on_connect_that_retries_under_reconnect_runs_again_in_the_new_session(wire):

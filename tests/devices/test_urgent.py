@@ -1,6 +1,7 @@
 """Urgent requests, `on_close` and `send_now`, rule by rule."""
 
 from contextlib import nullcontext, suppress
+from contextvars import Context
 from functools import partial
 
 import pytest
@@ -284,7 +285,7 @@ async def test_each_request_of_on_close_has_its_watchdog_and_the_whole_has_thirt
 async def test_nothing_else_is_written_once_on_close_has_begun(wire, nursery):
     async def on_close(device):
         calls = device.send_now, device.send, partial(device.send, urgent=True)
-        others.extend(attempt(nursery, call, b"!ON") for call in calls)
+        others.extend(Context().run(attempt, nursery, call, b"!ON") for call in calls)
         await device.send_now(b"!OFF 1")
         await trio.sleep(1)
         await device.send(b"!OFF 2")

@@ -12,7 +12,6 @@ from tests.devices.wires import LINES, PATIENT, echoing, fake_device, lose, take
 from tests.helpers import fail
 from trio_commands import CommandTimeoutError, RecoveryError
 from trio_commands.devices import TCP, AwaitReply, Marker, Reconnect, open_device
-from trio_commands.devices._io import switching_off
 from trio_commands.testing import Delay, Disconnect, Drop, FakeDevice
 
 UNSAFE = "bath: on_close failed, so the device may not be safe"
@@ -115,9 +114,7 @@ async def test_a_last_send_that_draws_a_reset_is_repeated_once(nursery, caplog, 
 
 @pytest.mark.real_time
 @pytest.mark.parametrize(("busy_for", "is_heard"), [(1, True), (PATIENT, False)])
-async def test_it_stays_for_a_device_that_is_too_busy_to_read(
-    nursery, monkeypatch, caplog, busy_for, is_heard
-):
+async def test_it_stays_for_a_device_that_is_too_busy_to_read(nursery, caplog, busy_for, is_heard):
     async def instrument(stream):
         """Its reply draws a reset if we have gone, and it then reads no more."""
         await stream.receive_some()
@@ -129,12 +126,12 @@ async def test_it_stays_for_a_device_that_is_too_busy_to_read(
                 await trio.sleep(0.05)
             received.extend([data async for data in stream])
 
-    monkeypatch.setattr(switching_off, "ON_CLOSE_TIME", PATIENT if is_heard else 1)
+    options = {"watchdog": 0.2, "close_within": PATIENT if is_heard else 1}
     asked, received = trio.Event(), []
     [listener] = await nursery.start(partial(trio.serve_tcp, instrument, 0, host="127.0.0.1"))
     address = TCP(*listener.socket.getsockname())
     with trio.CancelScope() as scope:
-        async with open_device(address, LINES, watchdog=0.2, on_close=sends(b"OFF")) as device:
+        async with open_device(address, LINES, on_close=sends(b"OFF"), **options) as device:
             device.processor.enqueue_nowait(device.request, b"SLOW?", watchdog=PATIENT)
             await asked.wait()
             scope.cancel()
@@ -175,11 +172,29 @@ async def test_each_has_an_equal_share_of_the_time_left_and_the_errors_come_in_a
     assert caught.value.__notes__ == [UNSAFE]
 
 
-async def test_one_that_is_left_no_time_does_not_pass_for_a_success(wire, clock):
-    with pytest.raises(CommandTimeoutError) as caught:
-        async with bath(wire, [lambda _: clock.jump(30.5), sends(b"OFF")]):
+async def test_each_first_run_gets_a_watchdog_however_long_the_list(wire, log, caplog):
+    dead, live = [lambda _: trio.sleep_forever()] * 35, sends(b"!OFF")
+    with pytest.raises(ExceptionGroup) as caught:
+        async with bath(wire, [*dead, live, *[sends(b"!x")] * 14]):
             pass
-    assert caught.value.__notes__ == [UNSAFE]
+    assert (log[0], len(log), len(caught.value.exceptions)) == (("!OFF", 35), 15, 35)
+
+
+@pytest.mark.parametrize("close_within", [41, float("inf")])
+async def test_close_within_lets_a_long_ramp_finish(wire, log, caplog, close_within):
+    async def ramp_down(device):
+        await trio.sleep(40)
+        await device.request(b"0 V")
+
+    async with bath(wire, ramp_down, close_within=close_within):
+        pass
+    assert log == [("0 V", 40)]
+
+
+@pytest.mark.parametrize("seconds", [0, -1, "30"])
+def test_close_within_must_leave_some_time(wire, seconds):
+    with pytest.raises((TypeError, ValueError), match="close_within"):
+        bath(wire, None, close_within=seconds)
 
 
 def test_a_list_must_hold_functions(wire):

@@ -180,7 +180,7 @@ def test_devices_on_all_threads_close_side_by_side_and_further_signals_change_no
     assert sorted(bench.heard[4:]) == ["OFF a", "OFF b", "OFF c"]
 
 
-def test_after_the_signal_nothing_else_is_written_and_no_block_begins_or_ends(bench):
+def test_after_the_signal_nothing_else_is_written_and_no_block_begins_or_goes_on(bench):
     program = """
         async def off(device):
             await tried_all.wait()
@@ -192,8 +192,11 @@ def test_after_the_signal_nothing_else_is_written_and_no_block_begins_or_ends(be
                 await x.send(b"exchange")
 
         async def open_another():
-            async with heater(None, on_connect=says(b"login")):
-                print("opened", flush=True)
+            try:
+                async with heater(None, on_connect=says(b"login")):
+                    print("opened", flush=True)
+            except Halted:
+                print("halted", flush=True)
 
         async def main():
             async with trio.open_nursery() as nursery, heater(off) as first:
@@ -225,7 +228,7 @@ def test_after_the_signal_nothing_else_is_written_and_no_block_begins_or_ends(be
     bench.hears("!ON")
     child.terminate()
     assert bench.status() == -SIGTERM
-    assert (bench.heard, bench.output.split()) == (["!ON", "OFF"], ["halted"] * 6)
+    assert (bench.heard, bench.output.split()) == (["!ON", "OFF"], ["halted"] * 7)
 
 
 @pytest.mark.parametrize("relay", ["heater(None)", 'heater(lambda d: d.send(b"!RELAY OFF"))'])
@@ -285,12 +288,12 @@ def test_a_failure_is_logged_and_the_recording_is_whole(bench, tmp_path):
     assert "OFF" in (tmp_path / "r").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["trio", "blocking", "at exit"])
 def test_the_process_ends_though_the_loop_is_blocked(bench, kind):
     blocks = """
-        from trio_commands._common import signals
-        assert signals.LONGEST_ENDING + signals.MAIN_THREAD_PATIENCE < 35
-        signals.LONGEST_ENDING, signals.MAIN_THREAD_PATIENCE = 0.1, 60
+        from functools import partial
+        heater = partial(heater, close_within=0.1)  # So the process has 3.1 s.
 
         async def work(device):
             await device.request(b"ON")
@@ -362,14 +365,11 @@ async def test_a_signal_that_the_program_has_let_go_of_is_taken_for_the_next_dev
             assert handlers() == ["taken", "taken"]
 
 
-def test_the_main_thread_takes_them_for_a_processor_thread(handlers):
+def test_a_processor_thread_has_them_for_as_long_as_it_lives(handlers):
     with ProcessorThread() as thread:
-        thread.enter(quiet(None))
-        assert handlers() == ["default", "default"]
+        assert handlers() == ["taken", "taken"]
         with thread.open(quiet()):
-            assert handlers() == ["taken", "taken"]
-        assert handlers() == ["default", "default"]
-        thread.enter(quiet())
+            pass
         assert handlers() == ["taken", "taken"]
     assert handlers() == ["default", "default"]
 

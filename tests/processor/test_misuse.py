@@ -59,7 +59,8 @@ async def test_a_bad_duration(submit, value, kind):
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [
-        ({"timeout": 1}, TypeError, "unknown option 'timeout': the options are watchdog"),
+        ({"timeout": 1}, TypeError, "unknown option 'timeout': .* give watchdog="),
+        ({"priorty": 1}, TypeError, "unknown option 'priorty': the options are watchdog"),
         ({"priority": "high"}, TypeError, "number"),
         ({"priority": math.nan}, ValueError, "finite"),
         ({"preempt": "no"}, TypeError, "True or False"),

@@ -287,3 +287,15 @@ async def test_the_identity_is_read_at_each_connection(is_owed, caplog):
         meter.hang_up()
         await trio.sleep(60)
         assert (await instrument.query("ECHO? 1"), instrument.identity) == ("1", "ACME,Meter,7,2.0")
+
+
+@pytest.mark.parametrize("has_asked_before", [True, False])
+async def test_leaving_after_a_typo_waits_only_for_a_probe(has_asked_before):
+    async with (meter := Meter(latency=0.01)).open() as instrument:
+        if has_asked_before:
+            await instrument.query("ECHO? 0")
+        with pytest.raises(CommandTimeoutError):
+            await instrument.query("TYPO?")
+        before, left_at = meter.probes, trio.current_time()
+    assert trio.current_time() - left_at == pytest.approx(0.01 * (meter.probes - before))
+    assert 1 <= meter.probes - before <= 2 - has_asked_before

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import inspect
-from functools import partial
+from collections.abc import Callable
+from functools import partial, wraps
 from types import CoroutineType, FunctionType
-from typing import Any
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+NO_TIMEOUT = "unknown option 'timeout': here a time limit is called a watchdog, so give watchdog="
 
 
 def without_partials(fn: Any) -> Any:
@@ -68,3 +72,15 @@ def accepts(fn: Any, count: int) -> bool:
     except ValueError:  # A builtin with no signature.
         pass
     return True
+
+
+def refuses_timeout(opener: F) -> F:
+    """Other libraries say `timeout=`, and Python's own error would not name our word for it."""
+
+    @wraps(opener)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        if "timeout" in keywords:
+            raise TypeError(NO_TIMEOUT)
+        return opener(*args, **keywords)
+
+    return cast(F, checked)

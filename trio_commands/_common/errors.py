@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from logging import Logger
 from typing import NoReturn
 
 import trio
@@ -67,3 +68,11 @@ def has_cancellation(error: BaseException) -> bool:
 def describe(error: BaseException) -> str:
     """The error as the last line of a traceback shows it."""
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def log_briefly(logger: Logger, level: int, text: str, error: BaseException) -> None:
+    """An outage fails many calls in the same way, so one of our own errors gets only one line."""
+    if isinstance(error, CommandError):
+        logger.log(level, "%s: %s", text, describe(error))
+    else:
+        logger.log(level, "%s", text, exc_info=error)

@@ -85,6 +85,10 @@ class TrioThread:
                 self.mail.popleft()
 
 
+NEEDS_TRIO = (
+    "this works only under trio.run. From asyncio or blocking code, give it to a ProcessorThread: "
+    "its open() takes an `async with` block, and its acall() or call() takes a function"
+)
 _trio_thread: RunVar[TrioThread] = RunVar("trio_thread")
 
 
@@ -94,6 +98,8 @@ def current_trio_thread() -> TrioThread:
     except LookupError:
         _trio_thread.set(trio_thread := TrioThread())
         return trio_thread
+    except RuntimeError:
+        raise RuntimeError(NEEDS_TRIO) from None
 
 
 # The thread that was given this context on purpose. Other threads may merely inherit the context.

@@ -12,7 +12,7 @@ from typing import TypedDict, Unpack
 import trio
 from trio.lowlevel import Task, current_task
 
-from trio_commands._common.callables import check_callable
+from trio_commands._common.callables import check_callable, refuses_timeout
 from trio_commands._common.errors import reraise
 from trio_commands._common.events import opening_hooks
 from trio_commands._common.nurseries import BareNursery
@@ -44,6 +44,7 @@ class ProcessorOptions(TypedDict, total=False):
     name: str | None
 
 
+@refuses_timeout
 def open_processor(
     *,
     watchdog: float,

@@ -117,7 +117,7 @@ class Supervision:
         scheduler.label = label
         self._publisher = scheduler.publisher
         self._last: Job | None = None
-        self.has_last = False
+        self.halt = scheduler.halt
         self.observers = scheduler.publisher.observers
 
     def emit(self, event: Event) -> None:
@@ -184,11 +184,6 @@ class Supervision:
             finally:
                 remove()
 
-    def is_shut_out(self, handle: Handle | None) -> bool:
-        """Whether `run_last`'s command has started, and `handle` (or this task) is outside it."""
-        last = self._last
-        return last is not None and last.has_started and not self._is_inside(last, handle)
-
     def _urgent_beside(self, handle: Handle | None) -> Job | None:
         urgent = [other for other in self._scheduler.top.running_jobs() if other.options.urgent]
         return None if not urgent or self._is_inside(urgent[-1], handle) else urgent[-1]
@@ -230,7 +225,7 @@ class Supervision:
         given = {"name": name, "watchdog": watchdog, "urgent": True, "start_within": start_within}
         top = self._scheduler.top
         self._last = job = self._job(begin, given, top)
-        job.options.is_final = self.has_last = True
+        job.options.is_final = True
         # Only bookkeeping that a signal handler's SystemExit has broken can take this long.
         ends = [other.deadline for other in top.running_jobs() if other.options.urgent]
         with trio.fail_at(max([trio.current_time(), *ends]) + start_within + 2 * watchdog):

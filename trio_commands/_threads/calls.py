@@ -13,13 +13,12 @@ import outcome
 import trio
 
 from trio_commands._common.errors import is_cancellation
-from trio_commands._common.signals import guard
 from trio_commands._common.trio_thread import TrioThread
 from trio_commands._processor.rules.job import logger
 
 SHUT_DOWN = "cannot schedule new futures after shutdown"
 CUT_SHORT = "this call was cancelled, because its ProcessorThread shut down"
-LOOK_UP_EVERY = 0.1  # Seconds. The work may have opened a device, which needs signal handlers.
+LOOK_UP_EVERY = 0.1  # Seconds. On Windows, no signal ends the wait for a lock.
 _cancellation_is_due: WeakSet[Any] = WeakSet()  # Tasks of asyncio.
 
 
@@ -97,7 +96,6 @@ class Call:
             self._send(self)
             while self.result is None:
                 finished.wait_briefly()
-                guard.update_handlers()
         except BaseException as interruption:
             self._trio_thread.call(self.cancel, interruption)
             while self.result is None and not thread_has_ended.is_set:
@@ -118,7 +116,6 @@ class Call:
         task: Any = asyncio.current_task()
         earlier_cancellations = task.cancelling() - (task in _cancellation_is_due)
         self._on_finish = partial(call_on_loop, finished.set)
-        guard.waiting_loops.add(ask_for_handlers := partial(call_on_loop, guard.update_handlers))
         try:
             self._send(self)
             if self.result is None:
@@ -135,8 +132,6 @@ class Call:
                 raise
             _cancellation_is_due.add(task)
             loop.call_soon(_cancel_again, task, earlier_cancellations)
-        finally:
-            guard.waiting_loops.discard(ask_for_handlers)
         return self.unwrap()
 
     def unwrap(self) -> Any:

@@ -18,6 +18,10 @@ from trio_commands._threads.calls import Call, Latch, deliver_due_cancellation
 
 T = TypeVar("T")
 LEFT_BY_AN_ERROR = "an error has ended the block of the ProcessorThread"
+LEFT_ON_THE_LOOP = (
+    "this block was left on its own ProcessorThread, as by a finalizer, and cannot wait there for "
+    "the close: leave it on another thread"
+)
 LEFT_AT_EXIT = "the program is exiting"
 
 
@@ -94,7 +98,7 @@ class HostedBlock(Call):
     def __init__(self, trio_thread: TrioThread, manager: AbstractAsyncContextManager[Any]) -> None:
         super().__init__(trio_thread, lambda _: self._ask_to_leave())
         self.entered = Entered()
-        self.owners_error: BaseException | None = None
+        self._owners_error: BaseException | None = None
         self.has_ended = trio.Event()
         self._manager = manager
         self._should_leave = trio.Event()
@@ -116,6 +120,12 @@ class HostedBlock(Call):
             self.finish(outcome.Value(None))
             self.has_ended.set()
 
+    def expect_to_leave(self, error: BaseException | None) -> None:
+        self._owners_error = error
+        if self._trio_thread.is_here and not self._trio_thread.is_in_parent_process:
+            self.leave()
+            raise RuntimeError(LEFT_ON_THE_LOOP)
+
     def leave(self) -> None:
         self._should_leave.set()
 
@@ -132,8 +142,8 @@ class HostedBlock(Call):
 
     def _leave_for_owner(self) -> None:
         self._is_awaited = True
-        if self.owners_error is not None:
-            self.entered.fail(self.owners_error)
+        if self._owners_error is not None:
+            self.entered.fail(self._owners_error)
         self.leave()
 
 
@@ -146,26 +156,23 @@ class ThreadBlock(Generic[T]):
         self._thread_has_ended = thread_has_ended
 
     def __enter__(self) -> T:
-        with guard.expecting_a_device():
-            return self._take_entry().wait(self._thread_has_ended)  # type: ignore[no-any-return]
+        return self._take_entry().wait(self._thread_has_ended)  # type: ignore[no-any-return]
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._block.owners_error = error
+        self._block.expect_to_leave(error)
         self._block.wait(self._thread_has_ended)
-        guard.update_handlers()
 
     async def __aenter__(self) -> T:
         await deliver_due_cancellation()
-        with guard.expecting_a_device():
-            return await self._take_entry().wait_in_asyncio()  # type: ignore[no-any-return]
+        return await self._take_entry().wait_in_asyncio()  # type: ignore[no-any-return]
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._block.owners_error = error
+        self._block.expect_to_leave(error)
         await self._block.wait_in_asyncio()
-        guard.update_handlers()
 
     def _take_entry(self) -> Call:
         entry, self._entry = self._entry, None
         if entry is None:
             raise RuntimeError("this block is used once: call thread.open(...) again")
+        guard.update_handlers()  # A signal may have come free since the thread was made.
         return entry

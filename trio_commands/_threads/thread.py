@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import sys
 import threading
 from collections.abc import Awaitable, Callable
@@ -31,13 +30,13 @@ from trio_commands._processor.rules.job import Failure, logger, running_job
 from trio_commands._processor.rules.state import ABORTED
 from trio_commands._processor.running.command import Command
 from trio_commands._processor.running.futures import employer_in
+from trio_commands._threads.at_exit import call_at_exit
 from trio_commands._threads.calls import SHUT_DOWN, Call, Latch, deliver_due_cancellation
 from trio_commands._threads.entered import HostedBlock, ThreadBlock
 from trio_commands._threads.host import Caller, Host
 
 T = TypeVar("T")
 P = ParamSpec("P")
-CALLS_AT_EXIT = 10  # Ctrl-C can end each before its first line. One that gets further is enough.
 AWAIT_IT = (
     "this code is on the thread's loop already, as on_connect and on_close are. "
     "Define it with `async def`, and `await` the function instead"
@@ -65,6 +64,9 @@ class ProcessorThread(Executor):
     what was entered is left with an error, without waiting for jobs. If it is still open when the
     program exits, it shuts down then, and an uncaught error counts as an error in the block. At any
     exit, what opened no device, such as a chain, is left with an error.
+
+    Make it on the main thread, before any server is started. It then takes SIGTERM, SIGHUP and
+    SIGQUIT if they are free, so that the `on_close` of its devices runs after those too.
 
     Args:
         watchdog: Seconds that a submitted job may run. Only `submit` needs it.
@@ -95,6 +97,7 @@ class ProcessorThread(Executor):
             name=options.get("name"),
             daemon=True,
         )
+        guard.claim(self)
         self._thread.start()
         started.result()
 
@@ -198,8 +201,8 @@ class ProcessorThread(Executor):
             What `async with manager as ...` would give.
         """
         self._refuse_deadlock("enter", "use `async with` here")
-        with guard.expecting_a_device():
-            return self._make_call(partial(self._host.enter, manager)).wait(self._has_ended)  # type: ignore[no-any-return]
+        guard.update_handlers()
+        return self._make_call(partial(self._host.enter, manager)).wait(self._has_ended)  # type: ignore[no-any-return]
 
     def open(self, manager: AbstractAsyncContextManager[T]) -> ThreadBlock[T]:
         """`enter` for the length of a block: use `with` in blocking code, `async with` in asyncio.
@@ -274,6 +277,8 @@ class ProcessorThread(Executor):
             if wait:
                 self._wait_for_end(ctrl_cs)
         guard.update_handlers()
+        if at_exit:
+            guard.finish_if_exiting()
         if ctrl_cs:
             raise ctrl_cs[0]
         if wait:
@@ -364,8 +369,9 @@ class ProcessorThread(Executor):
                 self._crash = crash
                 started.set_exception(crash)
         else:
-            atexit.unregister(self._shut_down_at_exit)
+            self._forget_exit_hook()
         finally:
+            guard.release(self)
             self._has_ended.set()
 
     async def _serve(
@@ -374,8 +380,7 @@ class ProcessorThread(Executor):
         self._trio_thread = current_trio_thread()
         async with opening as self.processor, BareNursery() as nursery:
             self._host = Host(self.processor, nursery)
-            for _ in range(CALLS_AT_EXIT):
-                atexit.register(self._shut_down_at_exit)
+            self._forget_exit_hook = call_at_exit(self._shut_down_at_exit)
             try:
                 started.set_result(None)
                 await self._host.serve(self._refuse_new_work)

@@ -13,14 +13,16 @@ from trio.lowlevel import enable_ki_protection
 from trio_commands import CommandOptions, CommandProcessor, CommandTimeoutError, RecoveryError
 from trio_commands._common.callables import check_plain
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.signals import guard
 from trio_commands._common.trio_thread import current_trio_thread
 from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.supervision import GROUP
 from trio_commands.devices._exchange import Exchange, ExchangeBlock
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.driver import Driver
+from trio_commands.devices._io.ending import IS_CLOSED
 from trio_commands.devices._io.errors import ConnectionLost
-from trio_commands.devices._io.readiness import IS_CLOSED, Readiness, is_unwinding
+from trio_commands.devices._io.readiness import Readiness, is_unwinding
 from trio_commands.devices._io.requests import Requester, lone_entry
 from trio_commands.devices._protocol.diagnosis import why_not_ready, why_unanswered
 from trio_commands.devices._protocol.entries import (
@@ -31,7 +33,6 @@ from trio_commands.devices._protocol.entries import (
     Request,
     always,
 )
-from trio_commands.devices._protocol.errors import OutOfStep
 from trio_commands.devices._protocol.framing import check_bytes
 from trio_commands.devices._protocol.link import CLOSED, LEAVING, LISTENING, OPEN
 from trio_commands.devices._protocol.vocabulary import DeviceState, HangUp
@@ -198,6 +199,8 @@ class Device:
             CommandError: As for `request`.
         """
         self._require_own_thread("exchange")
+        if guard.signal is not None:
+            self._readiness.refuse_if_closed()
         if claim is not None:
             check_plain("claim", claim)
         if prompt is not None:
@@ -231,7 +234,7 @@ class Device:
             while core.link.phase is LISTENING:
                 await driver.changed.wait()
                 await trio.lowlevel.checkpoint_if_cancelled()
-            self._readiness.refuse_if_closed(None)
+            self._readiness.refuse_if_closed()
             if core.link.phase not in (OPEN, LEAVING):
                 raise ConnectionLost(driver.label + why_not_ready(core, driver.now()))
             await self._requester.transact(entry.request, None, Entry.is_sent, lambda *_: entry)
@@ -324,10 +327,12 @@ class Device:
     ) -> Coroutine[Any, Any, Any]:
         if get_ident() != self._trio_thread.ident:
             self._require_own_thread(method)
+        if guard.signal is not None and (refusal := self._readiness.refusal()) is not None:
+            return _refuse(refusal)
         if self._settings.tag_of is not None:
             options[GROUP] = group = (request.tag,)
             if (why := self._driver.refusal(group)) and self._is_refused_here(options):
-                return self._refuse(why)
+                return _refuse(RecoveryError(f"{self._driver.label}nothing was sent: {why}"), why)
         return self.processor.run(body, request, **options)
 
     def _is_refused_here(self, options: Any) -> bool:
@@ -335,6 +340,8 @@ class Device:
         is_urgent = options.get("urgent") or self._driver.supervision.is_caller_urgent()
         return not is_urgent and self._core.link.phase is not CLOSED
 
-    async def _refuse(self, why: OutOfStep) -> None:
-        await trio.lowlevel.checkpoint()
-        raise RecoveryError(f"{self._driver.label}nothing was sent: {why}") from why
+
+async def _refuse(error: Exception, cause: Exception | None = None) -> None:
+    """The checkpoint keeps a loop that tries again at once from blocking all other tasks."""
+    await trio.lowlevel.checkpoint()
+    raise error from cause

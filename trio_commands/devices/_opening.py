@@ -8,16 +8,16 @@ from contextlib import AbstractAsyncContextManager
 from math import inf
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
-from trio_commands._common.callables import check_callable, check_plain
+from trio_commands._common.callables import check_callable, check_plain, refuses_timeout
 from trio_commands._common.quantities import check_duration, check_flag
 from trio_commands._processor.supervision import ProcessorPlan
 from trio_commands.devices._device import Device
 from trio_commands.devices._hooks import hooks_in
-from trio_commands.devices._io.addresses import TCP, UDP
+from trio_commands.devices._io.addresses import TCP
 from trio_commands.devices._io.driver import UNNAMED
 from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
-from trio_commands.devices._lifetime import Lifetime
+from trio_commands.devices._lifetime import Lifetime, is_address
 from trio_commands.devices._protocol.entries import FrameTest
 from trio_commands.devices._protocol.framing import Datagrams, Framing
 from trio_commands.devices._protocol.resync import AwaitReply, Resync, Tagged, policy_of
@@ -43,6 +43,18 @@ class DeviceOptions(TypedDict, total=False):
 
         def open_bath(connect: Connect, **options: Unpack[DeviceOptions]):
             return open_device(connect, LINES, watchdog=1, on_close=heater_off, **options)
+
+    Attributes:
+        wait: If False, enter the block at once, and connect in the background.
+        gap: The longest silence inside a frame, in seconds. The default is 0.05.
+        echo: Whether all that we write comes back, as from some RS-485 adapters.
+        concurrency: How many requests may be in flight. The default is 1.
+        max_pending: How many requests may wait in the queue. The default is 100,000.
+        delay_before_next: Seconds after each request's end in which no other starts.
+        recover_timeout: Seconds that a request waits for the device to be ready. The default is 5.
+        close_within: Seconds that `on_close` may take, or `math.inf`. The default is 30.
+        name: What logs, errors and timelines call the device. By default, its address.
+        record: A file to append all that crosses the wire to, for `FakeDevice.replaying`.
     """
 
     wait: bool
@@ -52,10 +64,12 @@ class DeviceOptions(TypedDict, total=False):
     max_pending: float
     delay_before_next: float
     recover_timeout: float
+    close_within: float
     name: str | None
     record: str | os.PathLike[str] | None
 
 
+@refuses_timeout
 def open_device(
     connect: Connect,
     framing: Framing,
@@ -75,6 +89,7 @@ def open_device(
     max_pending: float = 100_000,
     delay_before_next: float = 0,
     recover_timeout: float = 5,
+    close_within: float = 30,
     name: str | None = None,
     record: str | os.PathLike[str] | None = None,
 ) -> AbstractAsyncContextManager[D, None]:
@@ -105,13 +120,13 @@ def open_device(
         on_connect: Called with the device after each connection or reset, and before any other
             request but urgent ones. It may be async, or return its requests in a list or a
             generator. A list of such functions is run in order, and stops at the first failure.
-        on_close: Makes the device safe, and must be harmless to repeat. It is called with the
-            device, plain or async, however the block ends and after SIGTERM or SIGHUP, if the
-            device ever connected. Its requests are urgent, and nothing can cancel it. It waits for
-            its turn for at most one watchdog or 2 s, and then has 30 s. After a `CommandError`
-            other than `RecoveryError` it is run again, three times in all. Give a list, and each
-            function is run and tried again whatever became of the others. If several fail, their
-            errors come in an `ExceptionGroup`.
+        on_close: Makes the device safe, and must be harmless to repeat. If the device ever
+            connected, `on_close` is called like `on_connect`, however the block ends, and after
+            SIGTERM, SIGHUP or SIGQUIT. Its requests are urgent, and nothing can cancel it. It waits
+            for its turn for at most one watchdog or 2 s. After a `CommandError` other than
+            `RecoveryError` it is run again, three times in all. Give a list, and each function is
+            run and tried again whatever became of the others. If several fail, their errors come
+            in an `ExceptionGroup`.
         wait: If False, enter the block at once, and retry the first connection like any other.
         gap: The longest silence inside a frame in normal running. It is also how long the device
             listens after connecting, before it writes, except under `Tagged()` with no `is_reset`.
@@ -124,6 +139,8 @@ def open_device(
         max_pending: How many requests may wait in the queue.
         delay_before_next: Seconds after each request's end in which no other starts.
         recover_timeout: Seconds that a request waits for the device to be ready.
+        close_within: Seconds that `on_close` may take, or `math.inf`. The functions of a list share
+            them equally, but each one's first run gets at least one watchdog.
         name: What logs and timelines call it. By default its address or path, or `"device"`.
         record: A file to append all that crosses the wire to, for `FakeDevice.replaying`.
 
@@ -149,18 +166,24 @@ def open_device(
         has_on_connect=bool(set_up),
         concurrency=concurrency,
     )
-    address = str(connect) if isinstance(connect, (TCP, UDP, Serial)) else UNNAMED
+    address = str(connect) if is_address(connect) else UNNAMED
     plan = ProcessorPlan(watchdog, concurrency, max_pending, delay_before_next, name, address)
     check_plain("driver", driver)
     _check_types(connect, settings)
     _check_fit(connect, settings, resync)
     if record is not None and not isinstance(record, (str, os.PathLike)):
         raise TypeError(f'record must be a path, such as "bath.jsonl", not {record!r}')
+    if not check_duration("close_within", close_within):
+        raise ValueError("close_within must be above 0 seconds, or on_close could not run")
     waits = check_flag("wait", wait)
-    return Lifetime(connect, settings, plan, driver, set_up, switch_off, waits, record).open()
+    return Lifetime(
+        connect, settings, plan, driver, set_up, switch_off, waits, record, close_within
+    ).open()
 
 
 def _check_types(connect: object, settings: Settings) -> None:
+    if isinstance(connect, str):
+        raise TypeError("connect is no string: use TCP(host, port), Serial(...) or scpi.Visa(...)")
     check_callable("connect", connect)
     framing = settings.framing
     if isinstance(framing, type) or not isinstance(framing, Framing):

@@ -19,6 +19,7 @@ from trio.lowlevel import (
 )
 
 from trio_commands._common.nurseries import wait_for_children
+from trio_commands._common.trio_thread import current_trio_thread
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -53,6 +54,7 @@ class _Protected(Generic[T]):
 
     @enable_ki_protection
     async def __aenter__(self) -> T:
+        current_trio_thread()  # Outside Trio, its error names the cure.
         self._task = task = current_task()
         outside = len(task.child_nurseries)
         value = await self._manager.__aenter__()

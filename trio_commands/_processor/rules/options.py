@@ -8,6 +8,7 @@ from math import inf, isfinite
 from operator import attrgetter
 from typing import Any, TypedDict
 
+from trio_commands._common.callables import NO_TIMEOUT
 from trio_commands._common.quantities import check_duration, check_flag, check_name
 
 Rank = tuple[int, float]  # The lower rank goes first.
@@ -91,6 +92,8 @@ class Options:
                 setattr(options, name, _CHECKS[name](name, value))
             elif name == GROUP:
                 options.group = value
+            elif name == "timeout":
+                raise TypeError(NO_TIMEOUT)
             else:
                 raise TypeError(
                     f"unknown option {name!r}: the options are {', '.join(_CHECKS)}. "

@@ -32,13 +32,14 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterable
+from logging import ERROR
 from math import inf
 from typing import Protocol
 
 import trio
 from trio.lowlevel import Task
 
-from trio_commands._common.errors import Halted, RecoveryError, describe
+from trio_commands._common.errors import Halted, RecoveryError, describe, log_briefly
 from trio_commands._common.events import Event, EventKind, new_id
 from trio_commands._common.trio_thread import TrioThread
 from trio_commands._common.workarounds.interruptions import interruptions_in
@@ -498,9 +499,11 @@ class Scheduler:
         """A failed recovery aborts the job that waited for it. An urgent job starts instead."""
         job = self.next_in(level)
         if job is None or self._is_paused(job):
-            logger.error("recovery failed, and no command was waiting for it", exc_info=cause)
+            log_briefly(logger, ERROR, "recovery failed, and no command was waiting for it", cause)
         elif job.options.urgent:
-            logger.error("recovery failed, so urgent %r starts without", job.name, exc_info=cause)
+            log_briefly(
+                logger, ERROR, f"recovery failed, so urgent {job.name!r} starts without", cause
+            )
             self.stop_waiting(job)
         else:
             turn_away(job, cause, f"recovery failed: {describe(cause)}")

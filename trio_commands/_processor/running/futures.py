@@ -5,8 +5,10 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
 from math import inf
+from time import monotonic
 from typing import Any, TypeVar
 
 import trio
@@ -20,6 +22,7 @@ from trio_commands._processor.rules.state import CANCELLED, FINISHED
 from trio_commands._processor.running.submission import unclaim
 
 T = TypeVar("T")
+SLICE = 0.1
 CLOSED = "the processor is closed, and takes no new work: submit inside its `async with` block"
 
 
@@ -37,12 +40,19 @@ class CommandFuture(Future[T]):
         return cancelled
 
     def result(self, timeout: float | None = None) -> T:
-        self._refuse_deadlock(timeout)
-        return super().result(timeout)
+        return super().result(self._wait(timeout))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        return super().exception(self._wait(timeout))
+
+    def _wait(self, timeout: float | None) -> float:
+        """Wait in slices, since on Windows Ctrl-C ends no wait. Returns the time that is left."""
         self._refuse_deadlock(timeout)
-        return super().exception(timeout)
+        ends_at = monotonic() + (inf if timeout is None else timeout)
+        while not self.done() and monotonic() + SLICE < ends_at:
+            with suppress(TimeoutError):
+                super().exception(SLICE)
+        return min(SLICE, ends_at - monotonic())
 
     def _refuse_deadlock(self, timeout: float | None) -> None:
         scheduler = self._scheduler

@@ -16,6 +16,7 @@ from trio_commands._common.workarounds.interruptions import interruptions_in
 class _HostAndPort:
     host: str
     port: int
+    is_address = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.host, str):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from math import inf
@@ -18,10 +18,12 @@ from trio_commands.devices._io.connection import Connection, Work
 from trio_commands.devices._io.dialling import Dialler
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.transports import Transport
+from trio_commands.devices._protocol.entries import Mailbox
 from trio_commands.devices._protocol.link import CLOSED, DOWN, LISTENING, OPEN
 from trio_commands.devices._protocol.vocabulary import HangUp
 
 LONGEST_CLOSING_WAIT = 30.0  # Stands in for a limit of `math.inf`.
+UNREAD = "on_close was written, but the device may not have read it, and so may not be safe"
 GOODBYE = HangUp("the connection was ended after on_close", at_once=True)
 
 
@@ -53,8 +55,8 @@ class Connector:
         """Make the first connection, and raise if that fails."""
         self._adopt(await self._dialler.dial_first())
 
-    def start(self, nursery: trio.Nursery) -> None:
-        self._nursery, shielded = nursery, self._shielded
+    def start(self, nursery: trio.Nursery, on_closed: Callable[[], None]) -> None:
+        self._nursery, self._on_closed, shielded = nursery, on_closed, self._shielded
         keep_time = partial(self._outlast_exit, self._keep_time)
         nursery.start_soon(shielded, self._timer_scope, keep_time, name="device timer")
         nursery.start_soon(shielded, self._connecting_scope, self._run, name="device connection")
@@ -67,10 +69,6 @@ class Connector:
         with self._dialler.in_demand(at_once=is_urgent and self._core.link.phase is not LISTENING):
             yield
 
-    @property
-    def is_closing(self) -> bool:
-        return self._closing.is_set()
-
     def close(self) -> None:
         self._closing.set()
 
@@ -81,6 +79,8 @@ class Connector:
                 await work()
         finally:
             self._shut()  # After a crash too, so that nobody waits for a task that is gone.
+            if scope is self._connecting_scope:
+                self._on_closed()
 
     @enable_ki_protection
     async def _outlast_exit(self, work: Work) -> None:
@@ -136,7 +136,10 @@ class Connector:
     def _adopt(self, transport: Transport) -> None:
         driver, self._is_serving, self._has_served = self._driver, True, trio.Event()
         self.connection = connection = Connection(driver, transport)
-        self._core.connected(driver.now(), connection.sent_so_far, may_be_dead=transport.is_tcp)
+        is_tcp, is_port = transport.is_tcp, transport.seconds_per_byte > 0
+        self._core.connected(
+            driver.now(), connection.sent_so_far, may_be_dead=is_tcp, is_port=is_port
+        )
         driver.act()
 
     def _note_hang_up(self, hang_up: HangUp) -> None:
@@ -162,10 +165,9 @@ class Connector:
             self._has_served.set()
         self._dialler.note_ended(has_answered=self._core.link.has_answered)
         if (hang_up := self._hang_up) is not None and self._core.link.phase is not CLOSED:
-            if hang_up.failed_a_request:
-                self._log(logging.WARNING, "loss", hang_up.why, hang_up.cause)
-            else:
-                self._log(logging.INFO, "loss", hang_up.why)
+            self._log(
+                logging.WARNING if hang_up.failed_a_request else logging.INFO, "loss", hang_up.why
+            )
 
     async def _close(self, transport: Transport) -> None:
         try:
@@ -187,15 +189,15 @@ class Connector:
         finally:
             self._closing_wait_left = max(0, ends_at - trio.current_time())
 
-    def forget_backlog(self) -> None:
-        self._core.forget_backlog(trio.current_time())
+    def make_way_for_on_close(self) -> None:
+        self._core.make_way_for_on_close(trio.current_time())
         self._driver.act()
 
     def wait_for_no_owed_reply(self) -> None:
         """The block was cancelled, so the user wants to be gone."""
         self._owed_wait.cancel()
 
-    async def confirm_last_write(self, *, if_busy_until: float = -inf) -> None:
+    async def confirm_last_write(self) -> None:
         """On TCP, only the peer's orderly end shows that a write with no reply has arrived.
 
         A peer that owes a reply may be too busy to read, so it gets more than the usual watchdog.
@@ -207,7 +209,8 @@ class Connector:
             return
         await self._wait_for_owed_replies()
         if connection.is_live and self._core.link.phase is OPEN:
-            self._may_be_busy_until = if_busy_until if self._core.ledger.debts else -inf
+            ending, is_busy = self._driver.ending, self._core.ledger.debts > 0
+            self._may_be_busy_until = ending.began_at + _finite(ending.longest_run) * is_busy
             self._dialler.dial_only_on_demand()
             self._core.drop(trio.current_time(), GOODBYE)
             self._driver.act()
@@ -228,6 +231,7 @@ class Connector:
             with trio.CancelScope(shield=True):
                 await self._closing.wait()
                 await self._flush()
+                await self._drain()
             await self._wait_for_owed_replies()
             if self._core.ledger.debts:
                 text = "closed while a reply was owed, which the next user of this wire may receive"
@@ -247,16 +251,36 @@ class Connector:
             while connection.is_live and (outbox.writing or outbox.waiting):
                 await self._driver.changed.wait()
 
+    async def _drain(self) -> None:
+        """A serial port takes a write at once, but flow control can then hold it for ever."""
+        with trio.move_on_at(self._driver.ending.deadline) as scope:
+            if self.connection is not None:
+                await self.connection.transport.drain()
+        if scope.cancelled_caught and self._driver.ending.has_on_close:
+            self._log(logging.WARNING, "unread", UNREAD)
+
     async def _wait_for_owed_replies(self) -> None:
         """Or whoever opens the port next would take them for answers."""
         core = self._core
-        self.forget_backlog()
+        core.forget_backlog(trio.current_time())
+        self._driver.act()
         if not self._owed_wait.cancel_called:
             self._owed_wait = trio.CancelScope()
             with self._owed_wait, self.closing_wait():
                 while core.ledger.debts and core.link.phase in (LISTENING, OPEN):
-                    await self._driver.changed.wait()
+                    await self._probe_or_wait()
         await trio.lowlevel.checkpoint_if_cancelled()
+
+    async def _probe_or_wait(self) -> None:
+        """A typo is never answered, but a `Marker`'s probe is. Nothing may follow `on_close`."""
+        core, driver = self._core, self._driver
+        due = inf if driver.ending.has_on_close else core.probe_due_at
+        if trio.current_time() >= (due := max(due, driver.supervision.settled_at)):
+            core.probe(trio.current_time(), Mailbox())
+            driver.act()
+        else:
+            with trio.move_on_at(due):
+                await driver.changed.wait()
 
     async def _say_goodbye(self, connection: Connection) -> None:
         usual_deadline = trio.current_time() + _finite(self._settings.watchdog)

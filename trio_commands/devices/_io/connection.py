@@ -19,6 +19,7 @@ from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands._processor.supervision import Handle
 from trio_commands.devices._io.driver import Driver
+from trio_commands.devices._io.ending import SWITCHING_OFF
 from trio_commands.devices._io.transports import Transport
 from trio_commands.devices._protocol.diagnosis import sighting
 from trio_commands.devices._protocol.entries import Entry
@@ -202,6 +203,8 @@ class Connection:
         """The deadline applies only once the write has had to wait, so every write is tried."""
         command = entry.reply.command
         own_deadline = command.deadline if isinstance(command, Handle) else -inf
+        if self.transport.seconds_per_byte and self._driver.ending.stage >= SWITCHING_OFF:
+            own_deadline = self._driver.ending.deadline  # The device may have sent XOFF.
         self.write_deadline = deadline = max(
             self._now() + self._core.settings.watchdog, own_deadline
         )

@@ -13,6 +13,7 @@ import trio
 from trio_commands._common.alarm import Alarm
 from trio_commands._common.workarounds.wakeup import Broadcast, Wakeup
 from trio_commands._processor.supervision import Handle, Supervision
+from trio_commands.devices._io.ending import Ending
 from trio_commands.devices._io.events import Events
 from trio_commands.devices._io.logbook import Logbook
 from trio_commands.devices._protocol.core import Core
@@ -44,10 +45,11 @@ class Driver:
 
     supervision: Supervision
 
-    def __init__(self, settings: Settings, name: str) -> None:
+    def __init__(self, settings: Settings, name: str, ending: Ending) -> None:
         self.name = name
+        self.ending = ending
         self.label = "" if name == UNNAMED else f"{name}: "  # What errors begin with.
-        self.core = core = Core(settings)
+        self.core = core = Core(settings, ending.bars_on_connect)
         core.reader.cutter.show = partial(shown, core)
         self.logbook = Logbook(name, core)
         self.events = Events()

@@ -8,6 +8,7 @@ from typing import Any
 
 import trio
 
+from trio_commands._common.errors import log_briefly
 from trio_commands._common.events import Event, EventKind, Traffic, new_id
 from trio_commands._processor.supervision import Supervision
 from trio_commands.devices._protocol.core import Core
@@ -80,7 +81,10 @@ class Logbook:
 
     def _write(self, level: int, text: str, count: int, error: BaseException | None) -> None:
         tally = f" ({count} like this so far)" if count > 2 else ""
-        logger.log(level, "%s: %s%s", self._name, text, tally, exc_info=error)
+        if error is None or level >= logging.ERROR:
+            logger.log(level, "%s: %s%s", self._name, text, tally, exc_info=error)
+        else:
+            log_briefly(logger, level, f"{self._name}: {text}{tally}", error)
 
     def _emit(self, kind: EventKind, entry: Entry | None, now: float, detail: Any) -> None:
         if self.supervision.observers:

@@ -1,28 +1,38 @@
 """Waiting until a device is ready: connected, in step, and with `on_connect` done.
 
-This is the processor's `recover`. It lasts for as long as any command waits, and turns each away
-when that has waited for `recover_timeout`. So an impatient caller cuts no `on_connect` short.
+One loop does the work. `_work_on_trouble` sends a probe if one is due, and otherwise waits for a
+change. Three callers need that loop, and they differ only in who holds the processor's turn:
+
+recover       Nobody. This is the processor's recovery, which runs before the next command, and the
+              only place where `on_connect` runs. It lasts while any command waits, and turns each
+              away after `recover_timeout`. So an impatient caller cuts no `on_connect` short.
+prepare       The request itself, as in an exchange. If the device is not READY, the request has a
+              recovery run inside its own command. An urgent request waits only for a connection.
+wait_until    `on_close`, between its runs.
+
+A processor recovers only for a command that waits. So where no request does, as at the opening or
+after an idle device has been reset, `set_up` queues a command that does nothing.
 """
 
 from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands import CommandCancelled, CommandProcessor, Halted, RecoveryError
+from trio_commands import CommandCancelled, CommandProcessor, RecoveryError
 from trio_commands._common.calling import call_user
 from trio_commands._common.nurseries import BareNursery
-from trio_commands._common.signals import guard
 from trio_commands._processor.supervision import Handle, Recovery
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.dialling import MAX_BACKOFF
 from trio_commands.devices._io.driver import Driver
+from trio_commands.devices._io.ending import IS_CLOSED, SWITCHING_OFF
 from trio_commands.devices._io.errors import ConnectionLost
 from trio_commands.devices._protocol.diagnosis import SLOW_ON_CONNECT, why_hopeless, why_not_ready
 from trio_commands.devices._protocol.entries import Entry, Mailbox, Request
@@ -38,10 +48,7 @@ NO_RECOVERY = (
     "the device cannot become READY, since this urgent command keeps on_connect from running: "
     "give it a start_within that leaves time for that, or send again without waiting"
 )
-ENDING = "a signal is ending the program"
-IS_CLOSED = "the device is closed: use it inside its block"
 _inside_on_connect: ContextVar[object] = ContextVar("inside_on_connect", default=None)
-inside_on_close: ContextVar[bool] = ContextVar("inside_on_close", default=False)
 
 
 class Readiness:
@@ -218,22 +225,24 @@ class Readiness:
             message = f"{self._driver.label}nothing was sent: {cause}"
             raise RecoveryError(message, command.command) from cause
 
-    def refuse_if_closed(self, command: Handle | None) -> None:
-        if self._core.link.phase is CLOSED or self._connector.is_closing:
-            raise trio.ClosedResourceError(IS_CLOSED)
-        if guard.signal is not None and inside_on_close.get():  # Perhaps that of another device.
-            return
-        if guard.signal is not None and not self._is_caller_in_on_connect():
-            raise Halted(f"{self._driver.label}nothing was sent: {ENDING}")
-        if self._driver.supervision.is_shut_out(command):
-            raise trio.ClosedResourceError(IS_CLOSED)
+    def refusal(self) -> Exception | None:
+        driver = self._driver
+        why = driver.ending.refusal(
+            driver.label, is_from_on_connect=self._is_caller_in_on_connect()
+        )
+        has_crashed = why is None and self._core.link.phase is CLOSED
+        return trio.ClosedResourceError(IS_CLOSED) if has_crashed else why
+
+    def refuse_if_closed(self) -> None:
+        if (why := self.refusal()) is not None:
+            raise why
 
     def _is_caller_in_on_connect(self) -> bool:
         return self.is_in_on_connect and _inside_on_connect.get() is self._on_connect_scope
 
     def _may_write(self, request: Request, command: Handle) -> bool:
         core, supervision = self._core, self._driver.supervision
-        self.refuse_if_closed(command)
+        self.refuse_if_closed()
         if request.is_urgent and core.link.phase is OPEN:
             core.make_way(request, trio.current_time(), self._is_being_cancelled)
             self._driver.act()
@@ -246,7 +255,8 @@ class Readiness:
         )
 
     def _is_being_cancelled(self, entry: Entry) -> bool:
-        return is_unwinding(entry) or self._driver.supervision.is_shut_out(entry.reply.command)
+        is_shut_out = self._driver.ending.stage >= SWITCHING_OFF and not entry.request.is_urgent
+        return is_shut_out or is_unwinding(entry)
 
     async def _reach(self, request: Request, command: Handle) -> None:
         """An urgent request needs only a connection."""
@@ -282,21 +292,20 @@ class Readiness:
 
     # With no request waiting
 
-    async def wait_until_usable(self, tags: list[Hashable]) -> None:
-        """For another run of `on_close`. It returns at once if no wait can help."""
-        lanes, command = self._core.ledger.lanes, Handle.current()
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """It returns at once if no wait can help."""
         with suppress(OutOfStep):
-            while not self._core.is_usable or any(tag in lanes for tag in tags):
-                await self._work_on_trouble(command)
+            while not condition():
+                await self._work_on_trouble(None)
 
     async def set_up_first(self, processor: CommandProcessor) -> None:
         self._is_opening = True
         try:
-            await self._set_up(processor)
+            await self.set_up(processor)
         finally:
             self._is_opening = False
 
-    async def _set_up(self, processor: CommandProcessor) -> None:
+    async def set_up(self, processor: CommandProcessor) -> None:
         """Have recovery run now, through a command that does nothing but follow it."""
         processor.require_recovery()
         await processor.run(
@@ -314,7 +323,7 @@ class Readiness:
             while True:
                 while not self._needs_setting_up:
                     await driver.state_changed.wait()
-                if self._core.link.is_closing and not supervision.is_caller_urgent():
+                if driver.ending.bars_on_connect() and not supervision.is_caller_urgent():
                     return
                 if supervision.recovery is None:
                     await self._try_to_set_up(processor)
@@ -326,7 +335,7 @@ class Readiness:
     async def _try_to_set_up(self, processor: CommandProcessor) -> None:
         try:
             with suppress(CommandCancelled):
-                await self._set_up(processor)
+                await self.set_up(processor)
         except RecoveryError as error:
             self._driver.logbook.log(
                 logging.WARNING, "set-up", "it is still not ready", error.__cause__

@@ -17,6 +17,7 @@ from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.supervision import Handle, check_hashable
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.driver import Driver
+from trio_commands.devices._io.ending import OPEN
 from trio_commands.devices._io.errors import ConnectionLost
 from trio_commands.devices._io.readiness import Readiness
 from trio_commands.devices._protocol.diagnosis import why_unanswered
@@ -163,7 +164,7 @@ class Requester:
         """The usual case: an ordinary command that has just got its turn, on a ready device."""
         core = self._core
         is_special = command.is_urgent or request.conversation or self._is_half_duplex
-        is_open = core.state is READY and not (self._driver.supervision.has_last or guard.signal)
+        is_open = core.state is READY and self._driver.ending.stage is OPEN and not guard.signal
         return is_open and not is_special and core.ledger.is_clear_for(request)
 
     def cancel_rivals(self, command: Handle | None) -> None:

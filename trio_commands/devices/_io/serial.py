@@ -39,6 +39,8 @@ class Serial:
         ValueError: A setting has a bad value, or the path is a URL.
     """
 
+    is_address = True
+
     def __init__(self, path: str | os.PathLike[str], *, baudrate: int, **settings: Any) -> None:
         self._path = _check_path(os.fsdecode(path))
         check_count("baudrate", baudrate)

@@ -2,7 +2,7 @@
 
 wait for a turn   run each function   wait, and run those that failed   end the connection
 |-- up to 2 s --|                     twice more at most                a reset repeats a send
-                |------------------------------ 30 s in all ------------------------------|
+                |------------------------------ close_within -----------------------------|
 """
 
 from __future__ import annotations
@@ -10,26 +10,26 @@ from __future__ import annotations
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands import CommandError, CommandTimeoutError, RecoveryError
 from trio_commands._common.errors import add_note, leaves, reraise
+from trio_commands._common.last_rites import silence_dead_outputs
 from trio_commands._common.nurseries import BareNursery
-from trio_commands._common.signals import silence_dead_outputs
 from trio_commands._common.workarounds.interruptions import interruptions_in
-from trio_commands.devices._io.connecting import Connector
+from trio_commands.devices._io.connecting import UNREAD, Connector
 from trio_commands.devices._io.driver import Driver
-from trio_commands.devices._io.readiness import Readiness, inside_on_close
+from trio_commands.devices._io.ending import SLACK, inside_on_close
+from trio_commands.devices._io.readiness import Readiness
 
-ON_CLOSE_TIME = 30.0
-LONGEST_WAIT_TO_START = 2.0
 WARN_AFTER = 2.0
 MOST_RUNS = 3
 MOST_CTRL_CS = 100  # Only a function that raises KeyboardInterrupt itself gets this far.
 UNSAFE = "on_close failed, so the device may not be safe"
-UNREAD = "on_close was written, but the device may not have read it, and so may not be safe"
+JOINED = "on_close may have been joined to a write that was cut, so the device may not be safe"
 
 
 @dataclass
@@ -37,6 +37,8 @@ class _Function:
     """One function of `on_close`, and what became of its last run."""
 
     call: Callable[[], Awaitable[None]]
+    has_run: bool = False
+    follows_a_cut: bool = False
     error: Exception | None = None
     owing_tags: list[Hashable] = field(default_factory=list)
     resets_before: int | None = None  # The count of TCP resets, if its writes are unconfirmed.
@@ -57,7 +59,10 @@ class SwitchOff:
         connector: Connector,
         readiness: Readiness,
         functions: Sequence[Callable[[], Awaitable[None]]],
+        on_begin: Callable[[], None],
     ) -> None:
+        self._ending = driver.ending
+        self._on_begin = on_begin
         self._driver = driver
         self._core = driver.core
         self._log = driver.logbook.log
@@ -65,7 +70,6 @@ class SwitchOff:
         self._readiness = readiness
         self._functions = [_Function(function) for function in functions]
         self._has_ended: trio.Event | None = None
-        self._deadline = 0.0
         self._interruption: BaseException | None = None
         self._failure: Exception | None = None
 
@@ -98,18 +102,17 @@ class SwitchOff:
     # Getting a turn
 
     async def _run_as_last_command(self) -> None:
-        watchdog, errors = self._core.settings.watchdog, list[Exception]()
-        patience = min(watchdog, LONGEST_WAIT_TO_START)
-        self._connector.forget_backlog()
+        ending, errors = self._ending, list[Exception]()
+        self._connector.make_way_for_on_close()
         async with BareNursery() as nursery:
-            nursery.start_soon(self._stop_waiting_after, patience, name="on_close patience")
+            nursery.start_soon(self._stop_waiting, name="on_close patience")
             try:
                 await self._driver.supervision.run_last(
                     self._switch_off,
                     name="on_close",
-                    watchdog=ON_CLOSE_TIME + 1,  # Each function is cut off before this.
-                    start_within=min(watchdog, ON_CLOSE_TIME),
-                    nested_start_within=patience,
+                    watchdog=ending.longest_run + SLACK,  # Each function is cut off before this.
+                    start_within=ending.least_first_run,
+                    nested_start_within=ending.wait_to_start,
                 )
             except Exception as error:
                 errors.append(error)
@@ -119,18 +122,17 @@ class SwitchOff:
             self._failure = errors[0] if len(errors) == 1 else ExceptionGroup(UNSAFE, errors)
 
     @enable_ki_protection
-    async def _stop_waiting_after(self, seconds: float) -> None:
+    async def _stop_waiting(self) -> None:
         """A login may be what lets `on_close` be obeyed, so a login keeps its whole watchdog."""
-        await trio.sleep(seconds)
+        await trio.sleep(self._ending.wait_to_start)
         if not self._readiness.is_in_on_connect:
             self._driver.supervision.start_last_now()
 
     # The runs
 
     async def _switch_off(self) -> None:
-        self._core.begin_closing()
-        self._deadline = trio.current_time() + ON_CLOSE_TIME
-        inside_on_close.set(True)
+        self._on_begin()
+        inside_on_close.set(self._ending)
         async with BareNursery() as nursery:
             nursery.start_soon(self._warn_if_slow, name="on_close warning")
             await self._run_with_retries(self._functions)
@@ -139,31 +141,39 @@ class SwitchOff:
                 if await self._find_lost_sends():
                     text = "on_close drew a TCP reset twice, and so may not have arrived"
                     self._log(logging.WARNING, "reset", text)
+            if any(function.follows_a_cut and not function.error for function in self._functions):
+                self._log(logging.WARNING, "cut", JOINED)
             nursery.cancel_scope.cancel()
 
     @enable_ki_protection
     async def _warn_if_slow(self) -> None:
         await trio.sleep(WARN_AFTER)
-        text = f"still switching off, for at most {ON_CLOSE_TIME:g} s. Ctrl-C cannot stop on_close"
+        seconds = self._ending.longest_run
+        text = f"still switching off, for at most {seconds:g} s. Ctrl-C cannot stop on_close"
         self._log(logging.WARNING, "slow", text)
 
     async def _run_with_retries(self, functions: list[_Function]) -> None:
+        ending = self._ending
         for _ in range(MOST_RUNS):
             for place, function in enumerate(functions):
-                time_left = max(0, self._deadline - trio.current_time())
+                time_left = max(0, ending.began_at + ending.close_within - trio.current_time())
+                least = 0 if function.has_run else ending.least_first_run
                 if time_left or function.error is None:  # Or it would pass for a success.
-                    await self._run_within(time_left / (len(functions) - place), function)
+                    await self._run_within(
+                        max(least, time_left / (len(functions) - place)), function
+                    )
             functions = [function for function in functions if function.is_worth_retrying]
             self._driver.supervision.skip_recovery_in_last()  # From now on, we do the waiting.
 
     async def _run_within(self, seconds: float, function: _Function) -> None:
         connector, ledger = self._connector, self._core.ledger
         with trio.move_on_after(seconds) as scope:
+            connector.make_way_for_on_close()
             if function.error is not None:
-                connector.forget_backlog()
                 with connector.closing_wait():
-                    await self._readiness.wait_until_usable(function.owing_tags)
+                    await self._readiness.wait_until(partial(self._is_ready_for, function))
             began_at, resets = trio.current_time(), connector.resets
+            function.has_run, function.follows_a_cut = True, self._core.link.may_hold_half
             try:
                 function.error = await self._call(function)
             finally:
@@ -174,6 +184,11 @@ class SwitchOff:
         if scope.cancelled_caught:
             label = self._driver.label
             function.error = CommandTimeoutError(f"{label}on_close used up its {seconds:.3g} s")
+
+    def _is_ready_for(self, function: _Function) -> bool:
+        return self._core.is_usable and self._core.ledger.lanes.keys().isdisjoint(
+            function.owing_tags
+        )
 
     async def _call(self, function: _Function) -> Exception | None:
         """Start it again at once after what is no fault of the device, and count no run for that.
@@ -199,8 +214,8 @@ class SwitchOff:
     async def _find_lost_sends(self) -> list[_Function]:
         """After a gateway has restarted, a write seems to succeed, and then draws a TCP reset."""
         if unconfirmed := [f for f in self._functions if f.resets_before is not None]:
-            with trio.move_on_at(self._deadline) as scope:
-                await self._connector.confirm_last_write(if_busy_until=self._deadline)
+            with trio.move_on_at(self._ending.deadline) as scope:
+                await self._connector.confirm_last_write()
             if scope.cancelled_caught:
                 self._log(logging.WARNING, "unread", UNREAD)
         return [f for f in unconfirmed if f.resets_before != self._connector.resets]

@@ -30,6 +30,7 @@ from trio_commands.devices._protocol.entries import (
 from trio_commands.devices._protocol.errors import Broken, FramingError, as_framing_error
 from trio_commands.devices._protocol.ledger import Ledger
 from trio_commands.devices._protocol.link import (
+    AFTER_CUT,
     CLOSED,
     CUT,
     CUT_WRITE,
@@ -60,7 +61,7 @@ from trio_commands.devices._protocol.vocabulary import (
 class Core:
     """One device, over all its connections."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_closing: Callable[[], bool] = lambda: False) -> None:
         self.settings = settings
         self.actions: deque[Action] = deque()
         self.state = DeviceState.CONNECTING
@@ -68,7 +69,7 @@ class Core:
         cutter = reader.cutter
         self.outbox = Outbox(settings, spacing=cutter.spacing)
         self.ledger = Ledger(settings, self.actions, cutter.max_frame)
-        self.link = Link(settings)
+        self.link = Link(settings, is_closing)
         self._outages = Outages(settings, self.ledger)
         self.inherit, self.bequests = self._outages.inherit, self._outages.bequests
         self._prober = Prober(settings)
@@ -78,6 +79,7 @@ class Core:
         )
         self._hangs_up_to_resync = settings.policy.missing is HANG_UP
         self._is_watched = False
+        self._is_port = False  # Opening a serial port anew does not clear what the device holds.
         self._sent_so_far: Callable[[], Sent] = lambda: Sent.PART
 
     @property
@@ -111,9 +113,16 @@ class Core:
 
     # Connections
 
-    def connected(self, now: float, sent_so_far: Callable[[], Sent], *, may_be_dead: bool) -> None:
+    def connected(
+        self,
+        now: float,
+        sent_so_far: Callable[[], Sent],
+        *,
+        may_be_dead: bool,
+        is_port: bool = False,
+    ) -> None:
         """`sent_so_far` tells how much of a write in progress has gone out."""
-        self._sent_so_far = sent_so_far
+        self._sent_so_far, self._is_port = sent_so_far, is_port
         self.link.connect(now, may_be_dead=may_be_dead)
         self.outbox.note_connected()
         self._outages.note_connected(now)
@@ -142,9 +151,6 @@ class Core:
         self._read_past_false_start(now)
         self.link.leave(hang_up)
         self._update(now)
-
-    def begin_closing(self) -> None:
-        self.link.begin_closing()
 
     def close(self, now: float) -> None:
         self.link.close()
@@ -194,7 +200,7 @@ class Core:
         """READY; or, for `on_close`, in step but without the `on_connect` that may not start."""
         link = self.link
         is_in_step = link.phase is OPEN and not (self.ledger.is_out_of_step or link.needs_probe)
-        return self.state is DeviceState.READY or (link.is_closing and is_in_step)
+        return self.state is DeviceState.READY or (link.is_closing() and is_in_step)
 
     def on_connect_ran(self, session: int, now: float) -> None:
         if session == self.link.session:
@@ -233,7 +239,7 @@ class Core:
 
     def assume_in_sync(self, now: float) -> None:
         if self.link.phase is CUT:
-            self._hang_up(now, TO_RESYNC, Broken(CUT_WRITE))
+            self._reopen(now)
         self.link.assume_in_sync()
         self.ledger.assume_in_sync(now)
         self.reader.echoes.forget_ended()
@@ -246,6 +252,18 @@ class Core:
         if self.settings.policy.missing is FORGET:
             self.ledger.forgive(now)
             self._update(now)
+
+    def make_way_for_on_close(self, now: float) -> None:
+        """After a cut write, a new connection is the only chance that `on_close` has."""
+        self.forget_backlog(now)
+        if self.link.phase is CUT and not self._is_port:
+            self._reopen(now)
+            self.ledger.forgive(now)
+            self._update(now)
+
+    def _reopen(self, now: float) -> None:
+        self._hang_up(now, TO_RESYNC, Broken(CUT_WRITE))
+        self.link.end_cut()
 
     def require_resync(self, now: float) -> None:
         if not self._sorter.put_off_doubt():
@@ -389,15 +407,26 @@ class Core:
     def write_failed(self, now: float, why: Exception, sent: Sent) -> None:
         """If no byte went out, nothing is owed. If only a part did, the write is cut."""
         entry = self.outbox.end_write()
-        self.ledger.fail(entry, Broken(CUT_WRITE) if sent is Sent.PART else why)
         self.ledger.note_write_failed(entry, now, may_have_arrived=sent is not Sent.NOTHING)
-        if sent is Sent.PART and self._hangs_up_to_resync:
-            hang_up = HangUp(CUT_WRITE, at_once=True, failed_a_request=True)
-            self._hang_up(now, hang_up, Broken(CUT_WRITE))
-        elif sent is Sent.PART:
-            self.link.cut()
-            self._fail_all(now, Broken(CUT_WRITE))
+        self.ledger.fail(entry, self._note_cut(now) if sent is Sent.PART else why)
         self._update(now)
+
+    def _note_cut(self, now: float) -> Broken:
+        """The device holds half a request, and would join the next write to it.
+
+        A new connection clears that, unless it leads to the same gateway. `Reconnect()` is the
+        user's word that it does not, and under `Marker` a probe can tell.
+        """
+        if not self._hangs_up_to_resync:
+            self.link.note_half_request()
+        has_marker = self.settings.policy.probe is not None
+        if self._hangs_up_to_resync or (has_marker and not self._is_port):
+            self._hang_up(now, AFTER_CUT, why := Broken(AFTER_CUT.why))
+            self.ledger.owe_unknown(None, now)
+        else:
+            self.link.cut()
+            self._fail_all(now, why := Broken(CUT_WRITE))
+        return why
 
     # Reading
 

@@ -16,6 +16,7 @@ What the device says before our first write is its *greeting*. The link keeps th
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from math import inf
 
 from trio_commands.devices._protocol.dead_peers import SILENT_TIMEOUTS, SilentTimeouts
@@ -27,8 +28,9 @@ from trio_commands.devices._protocol.vocabulary import READY, DeviceState, HangU
 MOST_GREETING = 64
 CUT_WRITE = (
     "a write was cut short, so the device may hold half a request. "
-    "Clear it and call device.assume_in_sync(), or use resync=Reconnect()"
+    "Clear it and call device.assume_in_sync()"
 )
+AFTER_CUT = HangUp("a write was cut short, so we hung up", at_once=True, failed_a_request=True)
 TO_RESYNC = HangUp("the connection was dropped to resync", at_once=True)
 DEAD_PEER = HangUp(f"the device was silent through {SILENT_TIMEOUTS} timeouts")
 
@@ -55,7 +57,7 @@ _STATES = {CUT: DeviceState.OUT_OF_STEP, CLOSED: DeviceState.CLOSED}
 
 
 class Link:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, is_closing: Callable[[], bool]) -> None:
         self.phase = DOWN
         self.outage = "it has not connected yet"  # Why the phase is not OPEN.
         self.leaving = TO_RESYNC  # Why the phase is LEAVING.
@@ -63,7 +65,8 @@ class Link:
         self.session = self.resets = 0
         self.has_answered = False  # On this connection.
         self.needs_on_connect = self.needs_probe = False
-        self.is_closing = False
+        self.is_closing = is_closing
+        self.may_hold_half = False  # A write was cut, and no probe has been answered since.
         self.greeting: list[tuple[int, bytes]] = []  # Frames, with their positions.
         self.was_greeting_wanted = False  # By `on_connect`, on this connection.
         self._settings = settings
@@ -115,6 +118,12 @@ class Link:
         self._move(CUT)
         self.outage = CUT_WRITE
 
+    def note_half_request(self) -> None:
+        self.may_hold_half = True
+
+    def end_cut(self) -> None:
+        self._move(DOWN)
+
     def close(self) -> None:
         self._move(CLOSED)
 
@@ -132,10 +141,7 @@ class Link:
     @property
     def awaits_on_connect(self) -> bool:
         """Once the device is closing, `on_connect` does not start: it could undo `on_close`."""
-        return self.needs_on_connect and not self.is_closing
-
-    def begin_closing(self) -> None:
-        self.is_closing = True
+        return self.needs_on_connect and not self.is_closing()
 
     def reset(self) -> None:
         self.session += 1
@@ -150,13 +156,12 @@ class Link:
 
     def note_answer(self, entry: Entry, *, has_written: bool) -> None:
         self.has_answered |= has_written
-        if entry.request.is_probe and entry.stage is OVER and not self.awaits_on_connect:
-            self.needs_probe = False
+        if entry.request.is_probe and entry.stage is OVER:
+            self.needs_probe &= self.awaits_on_connect
+            self.may_hold_half = False
 
     def assume_in_sync(self) -> None:
-        self.needs_probe = False
-        if self.phase is CUT:
-            self._move(DOWN)
+        self.needs_probe = self.may_hold_half = False
 
     # The greeting
 
