@@ -29,7 +29,8 @@ class Serial:
             `/dev/serial/by-id`: an adapter that is plugged in again can come back as `ttyUSB1`,
             but that name stays. For a port behind a gateway, use `TCP`.
         baudrate: Bits a second. On Linux, opening raises `OSError` if the port's driver reports
-            a rate that is more than 3% off.
+            a rate that is more than 3% off. A port with no real rate, such as some USB modems
+            have, needs the rate that the error names.
         settings: For `serialx.Serial`, such as `parity="E"`, `stopbits=2` or `rtscts=True`.
 
     Raises:

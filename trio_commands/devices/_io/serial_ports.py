@@ -82,7 +82,7 @@ class Port(serialx.BaseSerial):
             raise ValueError(f"{line} cannot be set, since flow control ({setting}=True) drives it")
 
     def change(self, baudrate: int | None, dtr: bool | None, rts: bool | None) -> None:
-        if not self.flow_control:  # With it, `flush` may never end, and `drain` has done this.
+        if not self.flow_control:  # Otherwise `drain` has flushed, in a way that can be cancelled.
             self.flush()
         if baudrate is not None:
             before = self.baudrate
@@ -106,7 +106,7 @@ class WindowsPort(Port):
         """Set both timeouts, always to the same values. A read never waits.
 
         A handle has one record for both. serialx fills in only the one for the call at hand, so
-        a read that started just after another thread's write would have none, and never end.
+        a write that started just after a read in another thread would have none, and never end.
         """
         native: Any = super()
         native._apply_commtimeouts(read_timeout=0, write_timeout=WRITE_PATIENCE)
@@ -153,8 +153,9 @@ else:
             if self._locking_process == os.getpid():
                 self._locking_process = None
                 with suppress(OSError):  # It was unplugged.
-                    fcntl.flock(self.fileno(), fcntl.LOCK_UN)
                     fcntl.ioctl(self.fileno(), termios.TIOCNXCL)
+                with suppress(OSError):  # Last, or we could undo the next opener's `TIOCEXCL`.
+                    fcntl.flock(self.fileno(), fcntl.LOCK_UN)
             super().close()
 
         def _set_baudrate(self, baudrate: int) -> None:
@@ -177,16 +178,17 @@ else:
             except termios.error as error:
                 raise OSError(*error.args) from None
             native._after_configure_port()  # It sets a rate that termios has no constant for.
-            self._check_baudrate()
+            if sys.platform == "linux":
+                self._check_baudrate()
 
         def _check_baudrate(self) -> None:
             """Asked for a rate that it cannot do, a Linux driver picks another and succeeds."""
             actual = wanted = self.baudrate
-            with suppress(OSError):  # Other systems do not know this request.
+            with suppress(OSError):  # A few processors, such as MIPS, give it another number.
                 [actual] = struct.unpack("40xI", fcntl.ioctl(self.fileno(), TCGETS2, bytes(44)))
             if abs(actual - wanted) > wanted * BAUDRATE_TOLERANCE:
                 why = f"serial port {self.path} cannot do {wanted} baud, and chose {actual}"
-                raise OSError(errno.EINVAL, f"{why}: use another rate, or another adapter")
+                raise OSError(errno.EINVAL, f"{why}: use that rate, or another adapter")
 
 
 NativePort: type[Port] = type("NativePort", (_PlatformPort, serialx.Serial), {})

@@ -2,7 +2,7 @@
 
 A write to a port ends when the kernel has queued the bytes, not when the device has them. With
 flow control, the device can hold them in that queue for ever, and the kernel's own ways to wait
-for them cannot be cancelled. So `drain` watches the queue, and `aclose` empties it before closing.
+for them cannot be cancelled. So `drain` watches the queue, and `aclose` discards what is stuck.
 """
 
 from __future__ import annotations
@@ -23,8 +23,8 @@ FdStream: Any = getattr(trio.lowlevel, "FdStream", None)  # Windows has none.
 # All in seconds.
 INPUT_POLL = 0.001  # Between looks at the input queue, on Windows.
 DRAIN_POLL = 0.005  # Between looks at the output queue, which signals nothing when it is empty.
-LONGEST_DRAIN = 30.0  # That `aclose` waits for flow control. Linux's own `close` waits as long.
-GRACE = 0.25  # That `aclose` always allows, beyond the time that the queued bytes need.
+LONGEST_DRAIN = 30.0  # The most that `aclose` waits for flow control, as in Linux's own `close`.
+GRACE = 0.25  # What `aclose` always allows, beyond the time that the queued bytes need.
 
 
 def stream_for(port: Port) -> SerialStream:
@@ -148,7 +148,7 @@ class ThreadedStream(SerialStream):
             await self._in_thread(self._poll_for_input)
 
     def _poll_for_input(self) -> None:
-        """Runs in a thread, whose short sleeps are exact on Windows. Trio's last about 16 ms."""
+        """Runs in a thread, since on Windows a sleep of Trio's can take 16 ms, however short."""
         while not (self.is_closed or self._port.num_unread_bytes()):
             trio.from_thread.check_cancelled()
             time.sleep(INPUT_POLL)
