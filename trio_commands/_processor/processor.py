@@ -124,7 +124,7 @@ class CommandProcessor:
         await checkpoint_if_cancelled()
         job = make_job(work, args, options, scheduler, level, None)
         task = current_task()
-        task.custom_sleep_data = job
+        task.custom_sleep_data = job  # Trio clears this if the task yields.
         if job.verdict is not None or not scheduler.may_skip_queue(job):
             await wait_for_turn(scheduler, job)
         await execute(scheduler, job, task)

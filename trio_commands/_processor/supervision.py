@@ -73,12 +73,14 @@ class Handle:
 
     @property
     def is_unwinding(self) -> bool:
+        """True if the command's ending is decided, or its time is up."""
         return self._job.verdict is not None or self._job.is_overdue()
 
     def cancel(self, how: str) -> None:
         self._job.cancel(Cancellation(how))
 
     def turn_away(self, cause: Exception) -> None:
+        """End the waiting command with a `RecoveryError` that has this cause."""
         turn_away(self._job, cause, str(cause))
 
     def explain_timeout(self, why: Callable[[], str]) -> None:
@@ -112,6 +114,8 @@ class _OwnCommand(Command[object]):
 
 
 class Supervision:
+    """A device's view of its processor."""
+
     def __init__(self, processor: CommandProcessor, label: str) -> None:
         self._scheduler = scheduler = processor._scheduler
         scheduler.label = label
@@ -213,7 +217,11 @@ class Supervision:
         start_within: float,
         nested_start_within: float,
     ) -> None:
-        """Run an urgent command that nothing can cancel, though the processor is closed."""
+        """Run a device's `on_close` as an urgent command that nothing can cancel.
+
+        It runs even though the processor takes no more work. `start_within` bounds its own wait for
+        a turn, and `nested_start_within` the wait of each command inside it.
+        """
 
         async def begin() -> None:
             job.options = job.options.replaced(start_within=nested_start_within)
@@ -232,10 +240,12 @@ class Supervision:
             await self._run(job)
 
     def start_last_now(self) -> None:
+        """Have the command of `run_last` stop waiting for its turn."""
         if self._last is not None and self._last.is_waiting:
             self._scheduler.stop_waiting(self._last)
 
     def skip_recovery_in_last(self) -> None:
+        """From now on, the commands inside that of `run_last` wait for no recovery."""
         assert self._last is not None
         self._turn_of(self._last).open_inner().skips_recovery = True
 

@@ -289,7 +289,7 @@ class Device:
         """Give your word that no owed reply is on its way, and the device holds no half request.
 
         That covers requests that were cancelled and are still unwinding, but no live request. It
-        also ends the rest of any tag.
+        also lets a tag that is resting, after it lost several replies, take requests again.
         """
         self._require_own_thread("assume_in_sync", "run_sync")
         core, now = self._core, trio.current_time()
@@ -336,12 +336,15 @@ class Device:
         return self.processor.run(body, request, **options)
 
     def _is_refused_here(self, options: Any) -> bool:
-        """A request for a resting tag need not wait for its turn only to fail then."""
+        """True if a request for a resting or stuck tag should fail now, without waiting for a turn.
+
+        An urgent request is written even so, and a closed device raises its own error.
+        """
         is_urgent = options.get("urgent") or self._driver.supervision.is_caller_urgent()
         return not is_urgent and self._core.link.phase is not CLOSED
 
 
 async def _refuse(error: Exception, cause: Exception | None = None) -> None:
-    """The checkpoint keeps a loop that tries again at once from blocking all other tasks."""
+    """Raise the error after a checkpoint, so a loop that retries at once lets other tasks run."""
     await trio.lowlevel.checkpoint()
     raise error from cause

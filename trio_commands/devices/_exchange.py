@@ -35,17 +35,20 @@ from trio_commands.devices._protocol.errors import Broken
 
 
 class _Part:
-    """One send or listen of an exchange, with what the exchange's caller has made of it."""
+    """One send or listen of an exchange, and how far the caller has got with its reply."""
 
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         self.is_given_up = False  # A send or a receive has stopped waiting for it.
-        self.is_finished_with = False  # The exchange has gone on to the next.
+        self.is_finished_with = False  # A later send has ended it, so `receive` skips its frames.
         self.is_error_raised = False
 
     @property
     def is_unfinished(self) -> bool:
-        """Whether more of its reply is known to be due."""
+        """True if its reply must stay owed when the exchange ends, unless that reply is over.
+
+        An open-ended reply is taken to be complete once it has had a frame, unless it has failed.
+        """
         entry = self.entry
         if entry.request.is_listener:
             return False
@@ -54,7 +57,11 @@ class _Part:
 
     @property
     def is_left_at_prompt(self) -> bool:
-        """Whether a prompt came, and the caller expects no frame after that prompt."""
+        """True if the device has prompted, and may send nothing more until it is given input.
+
+        That is so if the prompt passes `is_last`, or if the caller has read all that came and has
+        not tried to receive more.
+        """
         request, frames = self.entry.request, self.entry.reply.frames
         if not self.entry.has_prompted:
             return False
@@ -87,9 +94,10 @@ class Exchange:
         self._readiness = readiness
         self._requester = requester
         self._conversation = conversation
-        self._parts: deque[_Part] = deque()  # Whose frames are yet to be received, in order.
+        # The parts whose frames are yet to be received, in order.
+        self._parts: deque[_Part] = deque()
         self._last_sent: Request | None = None
-        self._session: int | None = None
+        self._session: int | None = None  # The link's session that it is bound to, once it is.
         self._is_closed = self._is_receiving = False
         # Whether a send has followed an unread open-ended reply, whose end can only be guessed.
         self._is_guessing = False
@@ -195,13 +203,15 @@ class Exchange:
         return self._parts[-1]
 
     def _add_send(self, request: Request, *, is_retry: bool) -> _Part:
+        """Add the part for a send. If the reply before it is open-ended, this send ends that."""
         self._check_usable()  # The send may have waited, and another task may have left the block.
         # An urgent first write that goes nowhere is tried on the next connection.
         is_first = self._last_sent is None or (is_retry and self._session is None)
         self._session = None if is_first and request.is_urgent else self._link.session
         self._last_sent = request
         if self._parts and self._parts[-1].entry.request.tag is ANY_TAG:
-            self._release(self._parts.pop())  # That listener cannot take this reply.
+            # A listener for any tag must not take this send's reply.
+            self._release(self._parts.pop())
         if not (self._parts and self._parts[-1].entry.is_open_ended):
             return self._add(request)
         earlier = self._parts[-1]
@@ -224,7 +234,7 @@ class Exchange:
     # Receiving
 
     async def _listen(self) -> None:
-        """Expect frames that no request of ours has declared."""
+        """For a `receive` with no reply outstanding: add a part that takes whatever comes next."""
         if (last := self._last_sent) is not None:
             request = Request(b"", last.tag, last.accept, is_listener=True)
         else:
@@ -240,7 +250,11 @@ class Exchange:
         self._driver.act()
 
     async def _next_frame(self, part: _Part) -> bytes | None:
-        """None once the reply is over."""
+        """The part's next frame, or None once its reply is over.
+
+        Frames that came before the connection was lost are given out first. Any other error is
+        raised at once, since the frames may then be wrong.
+        """
         entry, reply = part.entry, part.entry.reply
         while True:
             is_failed = reply.error is not None and not part.is_error_raised
@@ -257,7 +271,11 @@ class Exchange:
             await reply.waiter.wait()
 
     async def _wait_if_cut_off(self) -> None:
-        """An urgent request that took the connection must go out before our error can cancel it."""
+        """If an urgent request has taken our connection, wait until that request has been written.
+
+        This happens under `Reconnect()`. If we raised `ConnectionLost` at once, our error could
+        cancel a nursery in which the urgent request still waits for its new connection.
+        """
         if self._session != self._link.session and not self._is_closed:
             for entry in [part.entry for part in self._parts]:
                 while entry in self._core.ledger.rivals and entry.reply.error is None:
@@ -286,6 +304,7 @@ class Exchange:
         self._finish_with(part)
 
     def _finish_with(self, part: _Part) -> None:
+        """Log an error of this part that nobody has seen, and wake any task that waits for it."""
         entry, error = part.entry, part.entry.reply.error
         if error is not None and not (part.is_error_raised or isinstance(error, Broken)):
             self._driver.logbook.log(logging.ERROR, "test", "a test of a frame raised", error)
@@ -296,9 +315,13 @@ class Exchange:
         self._driver.act()
 
     def _close(self, *, is_cut_short: bool) -> None:
-        """Each unfinished reply stays owed, and so do all behind one that has not ended.
+        """The block has ended: decide which replies stay owed.
 
-        If a guess decided which frames belong to those replies, the amount owed is unknown.
+        If the block was cut short by an error or a cancellation, all that are not over do.
+        Otherwise each unfinished reply stays owed, and so do those after it.
+
+        If the exchange sent ahead without `is_last`, it had to guess where one reply ends and the
+        next begins. A debt must not rest on a guess, so an unknown amount is then owed.
         """
         self._is_closed = True
         self._core.end_exchange(self._conversation)

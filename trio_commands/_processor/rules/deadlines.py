@@ -1,4 +1,8 @@
-"""The times that no cancel scope can serve: `start_within`, settling, and an ignored watchdog."""
+"""The timers that a cancel scope cannot provide.
+
+They end a wait at `start_within`, end the rest between two commands, and warn of a command that
+ignores its watchdog.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ class Deadlines:
         self._next_watchdog = inf
         self._stalled_at = -inf  # When the alarm last rang late, as the whole loop was blocked.
         self._waiting = Timers[Job]()
-        self._named: set[Job] = set()
+        self._named: set[Job] = set()  # The stuck jobs that have been warned of already.
         self._excuses: dict[Job, dict[object, float]] = {}  # Until when each cleanup may go on.
 
     def watch_running(self, job: Job) -> None:
@@ -30,6 +34,7 @@ class Deadlines:
             self._look_after(job.deadline)
 
     def excuse(self, job: Job, cleanup: object, until: float) -> None:
+        """Give no warning of this job before `until`, as `cleanup` may keep it running."""
         self._excuses.setdefault(job, {})[cleanup] = until
         self._look_after(until)
 

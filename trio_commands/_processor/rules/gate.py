@@ -64,6 +64,7 @@ class Gate:
         self.settled_at = time if self.settled_at is None else max(self.settled_at, time)
 
     def hold_until(self, time: float) -> None:
+        """Start nothing before `time`. This replaces an earlier hold, but shortens no rest."""
         self.settled_at = max(self._rested_at, time)
 
     def end_settling(self) -> None:

@@ -180,6 +180,7 @@ class Job:
         return subscribe(self.listeners, listener)
 
     def when_ended(self, fn: Callable[[], object]) -> Callable[[], None]:
+        """Call `fn` once the job has ended. Returns a function that undoes this."""
         return self.listen(lambda _: self.state is RUNNING or fn())
 
     def call_soon(self, fn: Callable[..., object], *args: object) -> None:
@@ -209,7 +210,7 @@ class Job:
             self.owner.watch(self)
 
     def time_out(self, how: str) -> None:
-        """For a command that keeps a watchdog of its own, when that runs out."""
+        """End the job as `WATCHDOG`. This is for a command that keeps a timer of its own."""
         self.signal(
             WATCHDOG, Failure(CommandTimeoutError(f"{self.title} {how}", self.command), None)
         )

@@ -39,14 +39,18 @@ class Turn:
     def __init__(
         self, holder: Job | Recovery, level: Level, task: Task, held: dict[Task, Turn], is_own: bool
     ) -> None:
-        """Take a turn. `is_own` means a worker's task, which has no other turn and no nursery."""
+        """Take a turn.
+
+        `is_own` is true in a worker's task, which is known to have no other turn and no nursery.
+        """
         self.holder = holder
         self.level = level
         self.task: Task | None = task  # None once the holder has ended.
         self.earlier = None if is_own else held.get(task)  # The task's previous turn, if any.
+        # How many nurseries the task had open already. Their tasks are not inside this turn.
         self.older_nurseries = 0 if is_own else len(task.child_nurseries)
         self.inner: Level | None = None
-        self.is_cleanup = False  # In `recover` or `on_cancel`, which a halt lets through.
+        self.is_cleanup = False  # True in `recover` or `on_cancel`, whose commands pass a halt.
         self.job_token: Any = None  # The two tokens restore the task's contextvars.
         self.id_token: Any = None
         held[task] = self
@@ -134,7 +138,7 @@ class Level:
         return level
 
     def sharers(self) -> Iterator[Level]:
-        """This level, and the outer levels whose jobs come here as guests."""
+        """This level, and the outer levels whose read-only jobs take turns here, as guests."""
         yield self
         for turn in self.enclosing_turns():
             if not _takes_guests(turn):
@@ -143,6 +147,7 @@ class Level:
 
 
 def _takes_guests(turn: Turn) -> bool:
+    """True if the turn is a live reservation's, which lets read-only jobs in from outside."""
     job = turn.holder
     return turn.level.reservation is turn and isinstance(job, Job) and job.verdict is None
 

@@ -47,7 +47,8 @@ class Queue:
         self.submitters: dict[Job, Submitter] = {}
         # The places, by what holds their jobs up: None for nothing, or `_NO_ROOM`, or an obstacle.
         self._lists: dict[Hashable, SortedList] = {}
-        self._obstacles: dict[Job, Hashable] = {}  # The last of each job that was passed over.
+        # For each job that was passed over, its latest obstacle.
+        self._obstacles: dict[Job, Hashable] = {}
         self._by_key: dict[Hashable, Job] = {}
 
     def __iter__(self) -> Iterator[Job]:
@@ -67,6 +68,7 @@ class Queue:
         self._add(job, obstacle)
 
     def lift(self, obstacle: Hashable) -> None:
+        """The obstacle has gone: bring back the first job that it held up."""
         if (job := self._first_in(obstacle)) is not None:
             self._remove(job, obstacle)
             self._add(job, None)

@@ -164,6 +164,7 @@ class Scheduler:
         return START if not options.is_exclusive or self._is_alone(host) else WAIT
 
     def _is_paused(self, job: Job) -> bool:
+        """True if a pause holds this job. A job that passes a pause has a negative rank."""
         return self.is_paused and job.level is self.top and job.options.rank[0] == 0
 
     def _is_beside_urgent(self, level: Level) -> bool:
@@ -201,6 +202,7 @@ class Scheduler:
         )
 
     def _waits_for_whole(self, turn: Turn) -> bool:
+        """True if this turn's command waits for a nested job that needs the whole processor."""
         if (level := turn.inner) is None or level.turns:
             return level is not None and all(map(self._waits_for_whole, level.turns))
         job = self.next_in(level)
@@ -258,6 +260,10 @@ class Scheduler:
             job.wakeup.wake()
 
     def _watch_recovery(self, recovery: Recovery) -> None:
+        """Stop a recovery's clock while an urgent command holds up the commands inside it.
+
+        While closing, also abandon a recovery that no job waits for.
+        """
         if self.is_closing and not recovery.queue.size:
             recovery.abandon()
         is_held_up = any(turn.holder.options.urgent for turn in self._sole) and any(
@@ -284,6 +290,7 @@ class Scheduler:
             self.wake()
 
     def stop_waiting(self, job: Job) -> None:
+        """The job's `start_within` is up. An ordinary job ends, and an urgent job is forced."""
         if not job.options.urgent:
             job.signal(WATCHDOG, job.timeout())
             return
@@ -588,7 +595,10 @@ class Scheduler:
             self.trio_thread.call(self._clear, halt)
 
     def catch_up(self, job: Job) -> None:
-        """Apply another thread's cancel, abort or halt to a running job, ahead of the mail."""
+        """Apply another thread's cancel, abort or halt to a running job now.
+
+        That thread has sent the Trio thread a message, which may not have been read yet.
+        """
         if job.sent is not None:
             job.signal(*job.sent)
         self._cancel_if_halted(job)
@@ -598,6 +608,7 @@ class Scheduler:
         return halt is not None and self.halts(job) and job.cancel(halt.cancellation)
 
     def _sweep(self, halt: Halt) -> None:
+        """Cancel every waiting or running job that the halt applies to, once for each halt."""
         # With no halt in force, a later halt has already been swept and cleared.
         if halt.has_swept or self.current_halt is None:
             return
@@ -639,6 +650,7 @@ class Scheduler:
 
 
 def starts_beside(job: Job, holder: Job | Recovery) -> bool:
+    """True if `job` is sure to start even while `holder` runs, so `holder` may wait for it."""
     options = job.options
     return options.urgent and options.start_within != inf and not holder.options.urgent
 

@@ -137,6 +137,9 @@ class ExclusiveBlock:
         return error
 
     async def _yield_unless_waited(self) -> None:
-        """The second half of a checkpoint. The yield is shielded, so no value can be lost."""
+        """Let other tasks run, if this task has not yielded since it entered the block.
+
+        The yield is shielded, so a cancellation cannot discard a value that the block returns.
+        """
         if current_task().custom_sleep_data is self:
             await cancel_shielded_checkpoint()

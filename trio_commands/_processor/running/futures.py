@@ -27,7 +27,7 @@ CLOSED = "the processor is closed, and takes no new work: submit inside its `asy
 
 
 class CommandFuture(Future[T]):
-    """A future that refuses a wait by code that keeps its command from running."""
+    """A future that raises `RuntimeError` if waiting for it here would deadlock."""
 
     def __init__(self, scheduler: Scheduler, job: Job) -> None:
         super().__init__()
@@ -46,7 +46,10 @@ class CommandFuture(Future[T]):
         return super().exception(self._wait(timeout))
 
     def _wait(self, timeout: float | None) -> float:
-        """Wait in slices, since on Windows Ctrl-C ends no wait. Returns the time that is left."""
+        """Wait until done, or until `timeout` is nearly up. Returns the timeout for the last slice.
+
+        The wait is cut into slices, since on Windows Ctrl-C does not interrupt a wait for a lock.
+        """
         self._refuse_deadlock(timeout)
         ends_at = monotonic() + (inf if timeout is None else timeout)
         while not self.done() and monotonic() + SLICE < ends_at:
@@ -98,7 +101,7 @@ class Inbox:
         return future
 
     def refuse(self) -> None:
-        """Take no more jobs. Jobs sent earlier are in the mail or queued. Works from any thread."""
+        """Take no more jobs. Those sent earlier still reach the queue. Works from any thread."""
         with self._lock:
             self.closed = True
 

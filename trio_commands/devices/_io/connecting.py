@@ -1,4 +1,9 @@
-"""Keeping a device connected, one connection after another, and ending the last one well."""
+"""Keeping a device connected, one connection after another, and ending the last one well.
+
+Closing first lets a write that has begun end. Unless the block was cancelled, it then waits for an
+owed reply within `recover_timeout`, and warns if the reply stays owed. If no reply has confirmed
+the last write on TCP, closing also waits up to one watchdog for the peer to end the connection.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,7 @@ GOODBYE = HangUp("the connection was ended after on_close", at_once=True)
 
 
 class Connector:
-    """Its tasks are shielded, so that they serve until the processor has closed."""
+    """Runs the device's own tasks. They are shielded, to serve until the processor has closed."""
 
     _nursery: trio.Nursery
 
@@ -84,7 +89,10 @@ class Connector:
 
     @enable_ki_protection
     async def _outlast_exit(self, work: Work) -> None:
-        """A signal handler's `sys.exit` can land in any task, and `on_close` still needs ours."""
+        """Run `work`. If a `SystemExit` lands in it, raise that in another task, and go on.
+
+        A signal handler's `sys.exit` can land in any task, and `on_close` still needs this one.
+        """
         while True:
             try:
                 return await work()
@@ -98,7 +106,7 @@ class Connector:
             self._driver.close()
         finally:
             self._timer_scope.cancel()
-            if not self._is_serving:  # A connection says goodbye first.
+            if not self._is_serving:  # An open connection ends the task itself, after its goodbye.
                 self._connecting_scope.cancel()
 
     # The timer
@@ -152,6 +160,7 @@ class Connector:
             self._dialler.skip_backoff()
 
     def _note_reset(self, connection: Connection) -> None:
+        """Count a broken TCP connection if its last write may have been lost."""
         self.resets += connection.transport.is_tcp and not self._core.outbox.is_confirmed
 
     async def _serve(self, connection: Connection) -> None:
@@ -194,7 +203,7 @@ class Connector:
         self._driver.act()
 
     def wait_for_no_owed_reply(self) -> None:
-        """The block was cancelled, so the user wants to be gone."""
+        """Have closing wait for no owed reply: the block was cancelled, and must end soon."""
         self._owed_wait.cancel()
 
     async def confirm_last_write(self) -> None:
@@ -260,7 +269,7 @@ class Connector:
             self._log(logging.WARNING, "unread", UNREAD)
 
     async def _wait_for_owed_replies(self) -> None:
-        """Or whoever opens the port next would take them for answers."""
+        """Wait for late replies, which whoever opens this wire next could take for their own."""
         core = self._core
         core.forget_backlog(trio.current_time())
         self._driver.act()
@@ -272,7 +281,11 @@ class Connector:
         await trio.lowlevel.checkpoint_if_cancelled()
 
     async def _probe_or_wait(self) -> None:
-        """A typo is never answered, but a `Marker`'s probe is. Nothing may follow `on_close`."""
+        """Wait for a change, or send a `Marker`'s probe if one is due.
+
+        A mistyped query is never answered, so only a probe can end its debt. But a device with
+        `on_close` is not probed, since nothing may be written after `on_close`.
+        """
         core, driver = self._core, self._driver
         due = inf if driver.ending.has_on_close else core.probe_due_at
         if trio.current_time() >= (due := max(due, driver.supervision.settled_at)):
@@ -283,6 +296,7 @@ class Connector:
                 await driver.changed.wait()
 
     async def _say_goodbye(self, connection: Connection) -> None:
+        """End the connection in a way that lets our last write arrive."""
         usual_deadline = trio.current_time() + _finite(self._settings.watchdog)
         with trio.move_on_at(max(usual_deadline, self._may_be_busy_until)):
             await trio.sleep_until(connection.drained_at)

@@ -1,9 +1,15 @@
 """Reading and writing on one connection.
 
-All that has arrived is read before each write, or old bytes would lie behind the write's mark.
+All that has arrived is read before each write. Otherwise old bytes would seem to have come after
+the request, and could pass for its reply.
 
 A write is tried at once, in its caller's task. Whatever has to wait is left to the writer task,
 which no caller's cancellation and no Ctrl-C can reach. So no write is ever cut by its caller.
+
+A write that has to wait gets the device's watchdog, or what is left of its command's if that is
+longer. If no byte of it went out by then, it is not cut, and no reply is owed. On TLS, and on
+Windows' serial ports, we cannot tell how much went out, so such a write counts as cut. A gateway
+that fails may also pass on half of a write, and nothing on our side shows that.
 """
 
 from __future__ import annotations
@@ -47,12 +53,14 @@ class Connection:
         self._taken: list[int] = []  # How much of this write `send_nowait` took, once it has.
         self._unsent: bytes | None = None
         self._has_sent_part = False
-        self._has_begun_rest = False  # Until then, `transport.sent` is of an earlier write.
+        # Whether `send_rest` has begun for this write. Until then, `transport.sent` describes an
+        # earlier one.
+        self._has_begun_rest = False
         self._ending = Event.CLOSED
         driver.record(Event.CONNECTED, None)
 
     async def serve(self, outlast_exit: Callable[[Work], Awaitable[None]]) -> None:
-        """Until `stop` is called."""
+        """Read and write until `stop`. `outlast_exit` restarts a task after `SystemExit`."""
         with self._scope:
             async with BareNursery() as nursery:
                 nursery.start_soon(outlast_exit, self._read_all, name="device reader")
@@ -92,7 +100,7 @@ class Connection:
                 await self._let_others_run()
 
     def _read_once(self) -> bool:
-        """False if nothing has come."""
+        """Sort some of the backlog, or else read without waiting. False if nothing had come."""
         if not self.is_live:
             return False
         if self._reader.backlog is not None:
@@ -111,7 +119,8 @@ class Connection:
             return True
         self._core.received(data, self._now(), is_watched=self._driver.logbook.is_watched())
         self._driver.act()
-        self._driver.record(Event.RECEIVED, data)  # Last, so that an exit in it loses no bytes.
+        # Last, so that a `SystemExit` while recording cannot lose the bytes.
+        self._driver.record(Event.RECEIVED, data)
         return True
 
     async def _let_others_run(self) -> None:
@@ -119,7 +128,7 @@ class Connection:
         await self._driver.events.let_reader_catch_up()
 
     async def catch_up(self, is_in_a_hurry: Callable[[], bool]) -> bool:
-        """Read all that has arrived. False if a flood or the hurry has cut that short."""
+        """Read all that has arrived. False if we stopped early, for a flood or `is_in_a_hurry`."""
         cutter = self._reader.cutter
         limit = cutter.end + MOST_CATCH_UP
         while self.is_live:
@@ -134,6 +143,7 @@ class Connection:
     # Writing
 
     def submit(self, entry: Entry) -> None:
+        """Queue a write. If nothing is ahead of it and nothing is unread, start it in this task."""
         self._core.submit(entry, now := self._now())
         if entry.request.is_urgent:
             self._hurry_at = min(self._hurry_at, now + self._core.settings.gap)
@@ -147,7 +157,7 @@ class Connection:
         outbox, reader = self._outbox, self._reader
         while self.is_live:
             if (entry := outbox.writing) is not None:
-                if self._unsent is None:  # An exit has cut `_start_write` short.
+                if self._unsent is None:  # A `SystemExit` has interrupted `_start_write`.
                     self._note_taken(entry, self._now())
                 else:
                     await self._finish_write(entry, self._unsent)
@@ -200,11 +210,15 @@ class Connection:
             self._unsent, self._has_sent_part = data[sum(self._taken) :], any(self._taken)
 
     async def _finish_write(self, entry: Entry, rest: bytes) -> None:
-        """The deadline applies only once the write has had to wait, so every write is tried."""
+        """Write the part that the transport did not take at once.
+
+        The deadline is set only once the transport has to wait, so even a late write is tried.
+        """
         command = entry.reply.command
         own_deadline = command.deadline if isinstance(command, Handle) else -inf
         if self.transport.seconds_per_byte and self._driver.ending.stage >= SWITCHING_OFF:
-            own_deadline = self._driver.ending.deadline  # The device may have sent XOFF.
+            # A serial device may have sent XOFF, so `on_close` waits as long as closing may take.
+            own_deadline = self._driver.ending.deadline
         self.write_deadline = deadline = max(
             self._now() + self._core.settings.watchdog, own_deadline
         )

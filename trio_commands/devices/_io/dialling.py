@@ -1,6 +1,7 @@
 """When to try to connect, and how long to let an attempt take. Attempts go one at a time.
 
-The pause after a failure doubles, up to a limit that is lower while a request waits.
+The pause after a failure doubles, up to 2 s, or 0.5 s while a request waits. An attempt has at most
+60 s.
 
 An attempt may hang, as when the first packets were lost in an outage. So while a request waits, an
 attempt that is overdue is cut off and started again. But the link may only have turned slow, so
@@ -41,8 +42,8 @@ class Dialler:
         self._skips_backoff = True
         self._needs_demand = False
         self._tried_at = self._connected_at = -inf
-        self._fastest = inf  # Seconds, of the attempts that have succeeded.
-        self._cut_offs = 0  # In a row.
+        self._fastest = inf  # Seconds that the fastest successful attempt took.
+        self._cut_offs = 0  # How many attempts in a row were cut off as overdue.
         self._attempt = trio.CancelScope()
         self._pause = trio.CancelScope()
 
@@ -62,7 +63,11 @@ class Dialler:
 
     @contextmanager
     def in_demand(self, *, at_once: bool) -> Iterator[None]:
-        """An urgent request also cuts off an attempt that had been allowed longer than usual."""
+        """While a request waits, pauses are shorter, and an overdue attempt is cut off.
+
+        `at_once` is for an urgent request. It skips the pause, and allows the current attempt only
+        the usual time, even if earlier attempts had earned it more.
+        """
         self._demand += 1
         self._skips_backoff |= at_once
         allowed = min(self._usual_time, self._recover_timeout) if at_once else self._allowed_time
@@ -80,7 +85,7 @@ class Dialler:
         self._needs_demand = True
 
     def note_ended(self, *, has_answered: bool) -> None:
-        """Only a connection that was of some use makes the pause short again."""
+        """If the connection that has ended had a reply, or lasted 2 s, the pause is short again."""
         self._tried_at = trio.current_time()
         if has_answered or self._tried_at >= self._connected_at + MAX_BACKOFF:
             self._backoff = FIRST_BACKOFF

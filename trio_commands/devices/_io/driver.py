@@ -41,7 +41,7 @@ FOR_URGENT = "was cancelled, as its reply could be confused with an urgent reque
 
 
 class Driver:
-    """Whoever gives the core an input calls `act` after it."""
+    """Carries out the core's actions. Whoever gives the core an input must then call `act`."""
 
     supervision: Supervision
 
@@ -82,13 +82,15 @@ class Driver:
         finally:
             del self.state_watchers[watcher]
 
-    # What the scheduler asks about a tag
+    # What the scheduler asks about a tag. A command's `group` is a tuple of its tag.
 
     def is_blocked(self, group: Any) -> bool:
+        """True if this tag's commands must wait, since the tag has yet to answer a request."""
         ledger, (tag,) = self.core.ledger, group
         return tag in ledger.lanes and self.refusal(group) is None
 
     def refusal(self, group: Any) -> OutOfStep | None:
+        """The cause with which this tag's commands fail at once, if the tag is resting or stuck."""
         ledger, (tag,) = self.core.ledger, group
         is_healthy = tag not in ledger.lanes and tag not in ledger.rests
         why = None if is_healthy else why_refused(self.core, tag, self.now())
@@ -97,7 +99,11 @@ class Driver:
     # Doing what the core says
 
     def act(self) -> None:
-        """A listener may call `act` again. The outer call then does those actions, in order."""
+        """Carry out the core's actions, and wake the tasks that have something to do.
+
+        An action may call user code that calls `act` again. The outer call then does the new
+        actions too, so that they stay in order.
+        """
         core = self.core
         if core.actions and not self._is_acting:
             self._is_acting = True

@@ -1,4 +1,4 @@
-"""`device.events`."""
+"""The buffer behind `device.events`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Events:
         self._bytes = self._taken = 0
 
     def put(self, frame: bytes) -> bool:
-        """False if an older one had to go."""
+        """Add an event. False if an older event was dropped to make room."""
         try:
             self._send.send_nowait(frame)
         except trio.BrokenResourceError:  # The user closed the channel, and wants no more.
@@ -38,7 +38,11 @@ class Events:
         return self.dropped == dropped
 
     async def let_reader_catch_up(self) -> None:
-        """A reader takes one event a tick, which a burst outruns. Wait while it keeps that up."""
+        """While the buffer is over half full, wait for as long as the user's task is emptying it.
+
+        That task takes one event each time that it runs, while one read can bring thousands.
+        Without this wait, a burst would overflow the buffer of even the fastest reader.
+        """
         while self.is_crowded:
             before = self._taken
             for _ in range(4):

@@ -19,7 +19,8 @@ from trio_commands.devices._protocol.vocabulary import DeviceState, Fate, Report
 logger = logging.getLogger("trio_commands.devices")
 wire_logger = logging.getLogger("trio_commands.devices.wire")
 MOST_BYTES_LOGGED = 4096
-QUIET_SPELL = 600.0  # After this many seconds without it, a message counts as new.
+# After this many seconds with no message of a kind, the count for that kind starts again.
+QUIET_SPELL = 600.0
 _WELCOME = {Fate.REPLY, Fate.EVENT, Fate.ECHO}
 _LEVELS = {
     Fate.LATE: logging.INFO,
@@ -94,7 +95,7 @@ class Logbook:
 
 
 class _Bytes:
-    """Made into text only if it is logged."""
+    """Bytes for a log message, which are formatted only if the message is really written."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data

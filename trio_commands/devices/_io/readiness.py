@@ -11,7 +11,8 @@ prepare       The request itself, as in an exchange. If the device is not READY,
 wait_until    `on_close`, between its runs.
 
 A processor recovers only for a command that waits. So where no request does, as at the opening or
-after an idle device has been reset, `set_up` queues a command that does nothing.
+after an idle device has been reset, `set_up` queues a command that does nothing. Its name is
+`connect`, and a pause holds it like any other.
 """
 
 from __future__ import annotations
@@ -55,7 +56,8 @@ class Readiness:
     def __init__(
         self, driver: Driver, connector: Connector, on_connect: Callable[[], object]
     ) -> None:
-        self._is_opening = False  # Whether `open_device` waits, to raise `on_connect`'s error.
+        # True while `open_device` waits for the first set-up, and would raise `on_connect`'s error.
+        self._is_opening = False
         self._driver = driver
         self._core = driver.core
         self._settings = driver.core.settings
@@ -116,6 +118,10 @@ class Readiness:
             driver.act()
 
     async def _call_on_connect(self, recovery: Recovery) -> None:
+        """Run `on_connect` once. Its error is raised, unless it was merely interrupted.
+
+        A lost connection, a reset or an urgent request can interrupt it. It then stays due.
+        """
         core = self._core
         session, setbacks = core.link.session, self._setbacks
         self._on_connect_began = trio.current_time() - recovery.held_for
@@ -151,7 +157,11 @@ class Readiness:
 
     @enable_ki_protection
     async def _turn_away_overdue(self, recovery: Recovery) -> None:
-        """A command that is queued later is due later, so each round sorts only once."""
+        """Fail each command that has waited for `recover_timeout`. With none left, stop recovery.
+
+        A command that is queued during a round is due after all those in it, so it can wait for the
+        next round.
+        """
         assert self._trouble_since is not None
         await self._sleep_out(recovery, self._trouble_since)
         waiting_for = self._driver.supervision.waiting_for
@@ -168,7 +178,11 @@ class Readiness:
                 await self._sleep_out(recovery, trio.current_time(), least=0.1)
 
     async def _sleep_out(self, recovery: Recovery, since: float, least: float = 0) -> None:
-        """Until `recover_timeout` has passed. Meanwhile, stop an `on_connect` that passes it."""
+        """Sleep until a wait that began at `since` has used up its `recover_timeout`.
+
+        Time for which urgent commands held up the recovery does not count. Meanwhile, an
+        `on_connect` that has itself run for `recover_timeout` is cancelled.
+        """
         timeout = self._settings.recover_timeout
         held_before = 0 if since <= (self._trouble_since or since) else recovery.held_for
         while True:
@@ -226,6 +240,7 @@ class Readiness:
             raise RecoveryError(message, command.command) from cause
 
     def refusal(self) -> Exception | None:
+        """The error to raise, if the caller may not write as the device is closing or closed."""
         driver = self._driver
         why = driver.ending.refusal(
             driver.label, is_from_on_connect=self._is_caller_in_on_connect()
@@ -241,6 +256,10 @@ class Readiness:
         return self.is_in_on_connect and _inside_on_connect.get() is self._on_connect_scope
 
     def _may_write(self, request: Request, command: Handle) -> bool:
+        """True if the request may be written now.
+
+        Under `Reconnect()`, asking this for an urgent request may drop the connection.
+        """
         core, supervision = self._core, self._driver.supervision
         self.refuse_if_closed()
         if request.is_urgent and core.link.phase is OPEN:
@@ -259,7 +278,7 @@ class Readiness:
         return is_shut_out or is_unwinding(entry)
 
     async def _reach(self, request: Request, command: Handle) -> None:
-        """An urgent request needs only a connection."""
+        """Wait for a connection, for at most `recover_timeout`. An urgent request needs no more."""
         timeout = self._settings.recover_timeout
         with self._connector.in_demand(is_urgent=True), trio.move_on_after(timeout):
             while not self._may_write(request, command):
@@ -270,6 +289,7 @@ class Readiness:
         raise self._cause()
 
     async def _clear_the_way(self, request: Request, command: Handle) -> None:
+        """Wait until an ordinary request may be written, running a recovery inside its command."""
         core, supervision = self._core, self._driver.supervision
         while not self._may_write(request, command):
             if supervision.has_urgent_beside(command):
@@ -293,7 +313,7 @@ class Readiness:
     # With no request waiting
 
     async def wait_until(self, condition: Callable[[], bool]) -> None:
-        """It returns at once if no wait can help."""
+        """Work on getting the device ready until `condition()` holds, or until no wait can help."""
         with suppress(OutOfStep):
             while not condition():
                 await self._work_on_trouble(None)
@@ -306,7 +326,7 @@ class Readiness:
             self._is_opening = False
 
     async def set_up(self, processor: CommandProcessor) -> None:
-        """Have recovery run now, through a command that does nothing but follow it."""
+        """Have recovery run now, by queueing an empty command that has to wait for it."""
         processor.require_recovery()
         await processor.run(
             _nothing, name="connect", priority=-sys.maxsize, delay_before_next=0, read_only=True
@@ -314,9 +334,10 @@ class Readiness:
 
     @enable_ki_protection
     async def keep_set_up(self, processor: CommandProcessor) -> None:
-        """Events may depend on `on_connect`, so it must not wait for the next request.
+        """Set the device up whenever that is due, even if no request is waiting.
 
-        A command that waits for `READY` runs this too, since it holds the turn that set-up needs.
+        `on_connect` may be what switches the device's events on, so it cannot wait for a request. A
+        command that waits for `READY` runs this too, since it holds the turn that set-up needs.
         """
         driver, supervision = self._driver, self._driver.supervision
         with suppress(trio.ClosedResourceError):
@@ -343,6 +364,7 @@ class Readiness:
             await trio.sleep(MAX_BACKOFF)
 
     async def _set_up_without_recovery(self) -> None:
+        """In an urgent command that skipped recovery: probe or wait, but run no `on_connect`."""
         core = self._core
         if core.is_on_connect_due or (core.link.needs_on_connect and core.is_usable):
             raise RecoveryError(NO_RECOVERY)
@@ -360,7 +382,7 @@ class Readiness:
 
 
 def is_unwinding(entry: Entry) -> bool:
-    """Whether its caller was cancelled, and has yet to run and say so."""
+    """True if the entry's caller has been cancelled or timed out, but has yet to abandon it."""
     has_left = entry.request.conversation is None and not entry.reply.waiter.is_awaited
     return bool(has_left or entry.reply.command.is_unwinding)
 

@@ -42,6 +42,7 @@ EntryMaker = Callable[[Request, Handle | None], Entry]
 
 
 def lone_entry(request: Request, command: Handle | None) -> Entry:
+    """The entry for a request that is part of no exchange."""
     return Entry(request, Mailbox(Wakeup(), command))
 
 
@@ -85,7 +86,11 @@ class Requester:
         return Request(data, tag, expects_reply=False, is_send_now=True)
 
     def make_listener(self) -> Request:
-        """For whatever comes next, with any tag. Under `Tagged()`, only a greeting may."""
+        """A request that writes nothing, and takes whatever comes next, with any tag.
+
+        Under `Tagged()` that could be any late reply, so it is allowed only for a greeting, while
+        `on_connect` is due.
+        """
         if self._needs_accept and not self._core.link.needs_on_connect:
             self._check_accept(None)
         has_tags = self._needs_accept or self._settings.tag_of is not None
@@ -168,13 +173,16 @@ class Requester:
         return is_open and not is_special and core.ledger.is_clear_for(request)
 
     def cancel_rivals(self, command: Handle | None) -> None:
-        """For an urgent command that has cut other requests off, and then writes nothing."""
+        """Cancel the requests that an urgent command has cut off, if it then writes nothing.
+
+        Usually its write does that. Without a write, their callers would not be told.
+        """
         if command is not None and command.is_urgent:
             self._core.cancel_rivals()
             self._driver.act()
 
     def _stop_waiting(self, entry: Entry) -> None:
-        """An exchange keeps a request that was written, since a later `receive` may read it."""
+        """Abandon the entry, unless an exchange wrote it, whose `receive` may yet read it."""
         if entry.request.conversation is None or entry.stage is QUEUED:
             self.abandon(entry)
 
@@ -189,7 +197,7 @@ class Requester:
             command.explain_timeout(lambda: why_unanswered(self._core, entry, self._driver.now()))
 
     def raise_error(self, entry: Entry) -> NoReturn:
-        """Trouble with the connection is shared by many requests, so each gets its own error."""
+        """Raise the entry's error. One that many requests share is copied, so each has its own."""
         error, label = entry.reply.error, self._driver.label
         assert error is not None
         if isinstance(error, Broken):

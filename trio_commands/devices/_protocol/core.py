@@ -11,6 +11,17 @@ through the core.
 The driver tells the core what happened, and when: a connection began or ended, bytes came, a write
 ended, a request was made or abandoned, the timer fired. The core answers by adding to `actions`, by
 giving entries from `next_write`, and through `deadline`.
+
+The parts share a few words. Each is explained in the module that is named beside it:
+
+    entry      one request, and how far it has got                                  entries
+    debt       an entry whose caller has gone, though its reply may still come      ledger
+    mark       how far the incoming bytes had got when a request was written        ledger
+    tag        the address of one unit, on a wire that several share                ledger
+    banner     the frame that a device sends when it has been reset                 outages
+    probe      a `Marker`'s request, whose reply cannot be mistaken for another     probing
+    head       the start of a frame that had stalled when a request was written     reader
+    cut write  a write of which only a part went out                                link
 """
 
 from __future__ import annotations
@@ -79,7 +90,8 @@ class Core:
         )
         self._hangs_up_to_resync = settings.policy.missing is HANG_UP
         self._is_watched = False
-        self._is_port = False  # Opening a serial port anew does not clear what the device holds.
+        # A serial port. Opening one again does not clear the half request that a device holds.
+        self._is_port = False
         self._sent_so_far: Callable[[], Sent] = lambda: Sent.PART
 
     @property
@@ -89,7 +101,7 @@ class Core:
         return min(self.link.deadline, self.reader.deadline, self.outbox.deadline, timers.earliest)
 
     def on_timer(self, now: float) -> None:
-        """All that had arrived by `now` must have been given to `received` first."""
+        """Do what is due. All bytes that had arrived by `now` must be given to `received` first."""
         self.link.on_timer(now)
         self.outbox.on_timer(now)
         if now >= self.reader.deadline:
@@ -99,7 +111,7 @@ class Core:
         self._update(now)
 
     def _update(self, now: float) -> None:
-        """The end of every input: work out what follows from the new state of the parts."""
+        """Work out what follows from the new state of the parts. Inputs end by calling this."""
         link, outbox = self.link, self.outbox
         if self._hangs_up_to_resync and self.ledger.has_forgotten and link.phase is OPEN:
             link.leave(TO_RESYNC)
@@ -121,7 +133,11 @@ class Core:
         may_be_dead: bool,
         is_port: bool = False,
     ) -> None:
-        """`sent_so_far` tells how much of a write in progress has gone out."""
+        """A connection has opened.
+
+        `sent_so_far` tells how much of a write in progress has gone out. `may_be_dead` is true for
+        TCP, where the peer can vanish without the connection ending: see `dead_peers`.
+        """
         self._sent_so_far, self._is_port = sent_so_far, is_port
         self.link.connect(now, may_be_dead=may_be_dead)
         self.outbox.note_connected()
@@ -132,7 +148,10 @@ class Core:
         self.link.note_failed_connect(why)
 
     def lost(self, now: float, why: Exception, sent: Sent = Sent.ALL_OR_NOTHING) -> None:
-        """The connection has ended. `why` is a `Broken` or a `FramingError`."""
+        """The connection has failed. `why` is a `Broken` or a `FramingError`.
+
+        `sent` is how much has gone out of a write that is in progress.
+        """
         if isinstance(why, Broken):
             self._read_past_false_start(now)
         if self.link.phase in (DOWN, CLOSED):
@@ -158,6 +177,7 @@ class Core:
         self._update(now)
 
     def _hang_up(self, now: float, hang_up: HangUp, why: Exception) -> None:
+        """Fail every request, note whether a frame was torn, and tell the driver to disconnect."""
         reader = self.reader
         is_in_mid_frame = bool(reader.echoes.held) or reader.cutter.start < reader.cutter.end
         self.link.hang_up(hang_up.why)
@@ -176,6 +196,7 @@ class Core:
                 self._let_go(entry, now)
 
     def _note_banner(self, now: float) -> None:
+        """The device says that it has been reset: fail what is in flight, and set it up again."""
         # A banner before our first write is the normal start-up, so nothing fails.
         if self.outbox.last_write is not None or not self.link.needs_on_connect:
             self._sorter.drop_greeting()
@@ -197,18 +218,24 @@ class Core:
 
     @property
     def is_usable(self) -> bool:
-        """READY; or, for `on_close`, in step but without the `on_connect` that may not start."""
+        """Whether recovery has nothing left to do.
+
+        Usually that means READY. But `on_connect` does not start once the device is closing, so it
+        is then enough to be connected and in step.
+        """
         link = self.link
         is_in_step = link.phase is OPEN and not (self.ledger.is_out_of_step or link.needs_probe)
         return self.state is DeviceState.READY or (link.is_closing() and is_in_step)
 
     def on_connect_ran(self, session: int, now: float) -> None:
+        """`on_connect` began in `session`. If that session has ended, it is still due."""
         if session == self.link.session:
             self.link.note_on_connect_ran()
             self._sorter.drop_greeting()
         self._update(now)
 
     def on_connect_failed(self, session: int, now: float) -> None:
+        """If `on_connect` listened for a greeting, its next try needs a new connection."""
         if session == self.link.session and self.link.was_greeting_wanted:
             why = "on_connect failed, and only a new connection brings a new greeting"
             self.drop(now, HangUp(why))
@@ -218,7 +245,10 @@ class Core:
         return self._prober.due_at(self.link, self.ledger)
 
     def probe(self, now: float, reply: Mailbox) -> None:
-        """Replace all debts by the `Marker`'s, which only the marker's own reply can pay."""
+        """Send a `Marker`'s probe, unless the `Prober` says that `on_connect` must go first.
+
+        The probe replaces all debts by its own, which only the probe's reply can pay.
+        """
         if self._prober.insists(self.link, self.ledger, self.reader.heard_at, now):
             self._send_probe(now, reply)
         else:  # `on_connect` goes first. All other requests still wait for a probe.
@@ -232,12 +262,14 @@ class Core:
         data = self.settings.framing.encode(payload)
         for earlier in self.ledger.entries():
             if earlier.request.is_probe:
-                self._sorter.drop_half_a_reply()  # Half a frame may have spoilt that probe.
+                # Half a frame may have hidden the reply to that probe.
+                self._sorter.drop_half_a_reply()
                 self._count_timeout(earlier, now)
-        if self.link.phase is OPEN:  # Or that timeout has made the peer seem dead.
+        if self.link.phase is OPEN:  # Counting that timeout may have ended the connection.
             self.submit(Entry(Request(data, None, is_marker, always, is_probe=True), reply), now)
 
     def assume_in_sync(self, now: float) -> None:
+        """The user says that no reply is on its way, and that the device holds no half request."""
         if self.link.phase is CUT:
             self._reopen(now)
         self.link.assume_in_sync()
@@ -248,13 +280,21 @@ class Core:
         self._update(now)
 
     def forget_backlog(self, now: float) -> None:
-        """Under `Tagged`, a debt can mislead nobody. It only spares the device more requests."""
+        """Under `Tagged`, drop all debts. Under any other `resync`, do nothing.
+
+        A reply with an id cannot pass for another. Such a debt exists only to spare a slow gateway
+        more requests, so it may be dropped whenever waiting would do more harm.
+        """
         if self.settings.policy.missing is FORGET:
             self.ledger.forgive(now)
             self._update(now)
 
     def make_way_for_on_close(self, now: float) -> None:
-        """After a cut write, a new connection is the only chance that `on_close` has."""
+        """Remove what would keep `on_close` from being written.
+
+        After a cut write, a new connection is the only chance that `on_close` has. That is no help
+        on a serial port, where the device would still hold the half request.
+        """
         self.forget_backlog(now)
         if self.link.phase is CUT and not self._is_port:
             self._reopen(now)
@@ -266,6 +306,7 @@ class Core:
         self.link.end_cut()
 
     def require_resync(self, now: float) -> None:
+        """A reply made no sense. If a test of a frame says so, that frame is dealt with first."""
         if not self._sorter.put_off_doubt():
             self.ledger.doubt_all(now)
             self._update(now)
@@ -281,7 +322,7 @@ class Core:
     # Requests
 
     def submit(self, entry: Entry, now: float) -> None:
-        """Accept a write. The link must be open, and the request urgent or its way clear."""
+        """Queue a write. The link must be open, and an ordinary request must have no debt ahead."""
         self.ledger.enter(entry, now)
         self.outbox.add(entry)
 
@@ -298,10 +339,10 @@ class Core:
     def make_way(
         self, urgent: Request, now: float, is_being_cancelled: Callable[[Entry], bool]
     ) -> None:
-        """Under `Reconnect()`, an urgent write goes on a new connection if anything is owed.
+        """Under `Reconnect()`, give an urgent write a new connection if a reply is outstanding.
 
-        A send leaves a live request alone. But a request that is being cancelled is about to drop
-        the connection, and would take the send with it.
+        An urgent `send` expects no reply, so it leaves a waiting request alone. But a request that
+        is being cancelled is about to drop the connection, and the send would be lost with it.
         """
         if self._hangs_up_to_resync:
             for rival in self.ledger.rivals_of(urgent):
@@ -342,11 +383,23 @@ class Core:
         self.ledger.let_go(entry, now)
 
     def _count_timeout(self, entry: Entry, now: float) -> None:
+        """Drop the connection if this timeout is the one that shows the peer to be dead."""
         if self.link.seems_dead_after(entry, self.reader.heard_at, now):
             self.drop(now, DEAD_PEER)
 
     def _realign(self, timed_out: Entry) -> None:
-        """One wrong length shifts every later frame, and with tags nothing else would mend that."""
+        r"""After a timeout with ids or tags, drop bytes that may have shifted the frames.
+
+        Under `Sized` with no `check`, one byte of noise can be read as a length:
+
+            device   \x50      \x02a          \x02b       `\x50` asks for 80 bytes, so it would
+            us             A?         x   B?              swallow both replies and many more
+                                      ^ timeout
+
+        Other devices get past that when they resync. These go on without a resync, so only a
+        timeout shows that something is wrong. The price is that a good frame is dropped too, if it
+        trickles in through the whole of another request's timeout.
+        """
         if self.settings.policy.missing is FORGET:
             self._sorter.drop_half_a_reply()
         elif self.settings.tag_of is None:
@@ -370,7 +423,11 @@ class Core:
     # Writing
 
     def next_write(self, now: float, *, has_read_all: bool = True) -> Entry | None:
-        """The entry to write now, if any. Then call `wrote` or `write_failed`."""
+        """The entry to write now, if any. The driver must then call `wrote` or `write_failed`.
+
+        `has_read_all` is False if a flood kept the driver from reading all that had arrived. Older
+        bytes may then lie beyond the write's mark, so an urgent request trusts no reply.
+        """
         outbox, reader = self.outbox, self.reader
         if now >= reader.deadline and has_read_all:
             self._note_silence(now)
@@ -384,12 +441,14 @@ class Core:
         return entry
 
     def _begin(self, entry: Entry, now: float, has_read_all: bool) -> None:
+        """A write begins: give it its mark. With `echo`, the mark is placed when the echo comes."""
         request = entry.request
         if request.is_from_on_connect:
             self._sorter.drop_greeting()
         if request.is_probe:
             self.ledger.forgive(now)
-            self.reader.echoes.forget_ended()  # Or a lost one would take that of an equal probe.
+            # If an earlier probe's echo was lost, that probe would take this one's equal echo.
+            self.reader.echoes.forget_ended()
         elif request.is_urgent:
             is_unprobed = self.link.needs_probe and not request.is_from_on_connect
             self.ledger.admit_urgent(entry, now, may_be_out_of_step=is_unprobed or not has_read_all)
@@ -412,10 +471,17 @@ class Core:
         self._update(now)
 
     def _note_cut(self, now: float) -> Broken:
-        """The device holds half a request, and would join the next write to it.
+        r"""Only part of a write went out. Returns the error for its request.
+
+        The device holds half a request, and would join the next write to it:
+
+            we wrote         VOLT 1      (of `VOLT 12.5\n`)      and then   OUTP OFF\n
+            it would read    VOLT 1OUTP OFF\n
 
         A new connection clears that, unless it leads to the same gateway. `Reconnect()` is the
-        user's word that it does not, and under `Marker` a probe can tell.
+        user's word that it does not, and under `Marker` a probe can tell. So those two connect
+        again, though `Marker` does not on a serial port. Any other device writes nothing more until
+        `assume_in_sync`, except as `make_way_for_on_close` says.
         """
         if not self._hangs_up_to_resync:
             self.link.note_half_request()
@@ -440,6 +506,7 @@ class Core:
         self.work_off(now)
 
     def work_off(self, now: float) -> None:
+        """Sort some of the reader's backlog. An error of the framing ends the connection."""
         try:
             self._sorter.sort_some(now, is_watched=self._is_watched)
         except Exception as error:
@@ -452,6 +519,12 @@ class Core:
         self.work_off(now)
 
     def _read_past_false_start(self, now: float) -> None:
+        r"""Before the connection ends, look for a good frame behind noise that seems to start one.
+
+            device   \x50 \x02.  and hangs up       `\x50` is noise, and `\x02.` is the reply
+
+        Under `Sized` with `check`, that search usually waits for a silence of `gap`.
+        """
         reader = self.reader
         if reader.cutter.minds_gap and reader.backlog is None and self.link.phase is not CLOSED:
             reader.look_past_false_start()

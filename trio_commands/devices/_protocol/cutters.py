@@ -11,10 +11,13 @@ from typing import Protocol, runtime_checkable
 from trio_commands.devices._protocol.errors import FramingError, preview
 
 MAX_FRAME = 2**20
-GARBAGE_RUN = 16  # Bytes skipped at a time, so that garbage costs a piece about what a frame does.
+# Skipped bytes are handed on in runs of up to this many. One piece for each byte would make noise
+# far slower to handle than frames.
+GARBAGE_RUN = 16
+# Past this many bytes, a user's decoder is not asked for `pending` after each read.
 LONG_FRAME = 256
 MOST_UNMEASURED = 32  # Starts of unknown size that a search for a good frame may pass.
-MOST_CHECKED = 100_000  # Bytes, before other tasks get to run.
+MOST_CHECKED = 100_000  # Bytes that may be checked before other tasks get to run.
 MEASURING_COST = 16  # A call of `size_of` counts as checking this many bytes.
 Piece = tuple[int, bytes, bool]  # Where it starts in the stream, its bytes, and if it is a frame.
 Pieces = Iterator[Piece | None]  # None says: this is taking long, so let other tasks run.
@@ -66,7 +69,8 @@ class Cutter:
     """
 
     expectation = "the framing found no whole frame in them"
-    finds_ends = False  # Whether frames end in the right place, wherever they were begun.
+    # True if a frame's end is found even when reading began in the middle of the frame.
+    finds_ends = False
     has_empty_frames = False
     minds_gap = False  # Whether `after_silence` is due after the device's `gap`.
     spacing = 0.0  # The silence that ends a frame, if one does.
@@ -83,7 +87,7 @@ class Cutter:
 
     @property
     def can_be_shifted(self) -> bool:
-        """Whether one false start spoils all later frames, as the framing never finds its way."""
+        """True if one stray byte can spoil all later frames, as under `Sized` with no `check`."""
         return not (self.finds_ends or self.minds_gap or self.spacing)
 
     def feed(self, data: bytes) -> Iterator[bytes]:
@@ -95,10 +99,11 @@ class Cutter:
         return self._pieces()
 
     def after_silence(self) -> Pieces:
+        """The pieces that can be cut now that the unfinished frame has stalled."""
         return iter(())
 
     def recount(self) -> None:
-        """Bring `start` up to date, if it can lag."""
+        """Bring `start` up to date. Only a `ForeignCutter` lets it lag."""
 
     def peek(self, at: int, count: int) -> bytes:
         return bytes(self._buffer[at - self.start : at - self.start + count])
@@ -131,12 +136,13 @@ class DelimitedCutter(Cutter):
     def __init__(self, delimiters: list[bytes], skip_empty: bool, max_frame: int) -> None:
         super().__init__(max_frame)
         self.expectation = f"a frame must end with {' or '.join(map(repr, delimiters))}"
-        # One that holds another before its own end could only win by how the bytes were cut.
+        # Of (b"\r", b"\r\n"), the second would match only if both its bytes came in one read. So a
+        # delimiter that holds another before its own last byte is not searched for.
         enders = [long for long in delimiters if not any(d in long[:-1] for d in delimiters)]
         self._search = re.compile(b"|".join(map(re.escape, enders))).search
         self._longest = max(map(len, enders))
         self.has_empty_frames = not skip_empty
-        # Of (b"\r", b"\r\n") the first ends a frame, and then the rest of the second is dropped.
+        # Instead b"\r" ends the frame, and the *rest*, b"\n", is dropped if it comes next.
         self._rests = {
             ender: sorted(d[len(ender) :] for d in delimiters if d != ender and d.startswith(ender))
             for ender in enders
@@ -145,7 +151,10 @@ class DelimitedCutter(Cutter):
         self._searched = 0  # No delimiter starts before this position, so none is searched twice.
 
     def drop_to(self, position: int) -> None:
-        """If that drops half a delimiter, the other half must not begin the next frame."""
+        r"""If the dropped bytes end in half a delimiter, the other half is dropped when it comes.
+
+        If `stray\r` is dropped, and then `\nreply\r\n` comes, the frame is `reply`.
+        """
         if position == self.end and self._buffer:
             halves = ((d[:at], d[at:]) for d in self._rests for at in range(1, len(d)))
             self._expected_rests = sorted(b for a, b in halves if self._buffer.endswith(a))
@@ -166,6 +175,7 @@ class DelimitedCutter(Cutter):
                 yield piece
 
     def _awaits_rest(self) -> bool:
+        """Drop the rest of a delimiter if it has come. True if more bytes are needed to tell."""
         for rest in self._expected_rests:
             if self._buffer.startswith(rest):
                 self._take(0, skip=len(rest))
@@ -177,6 +187,17 @@ class DelimitedCutter(Cutter):
 
 
 class SizedCutter(Cutter):
+    r"""Cuts frames that say how long they are. With `check`, it also finds its way past noise.
+
+    A frame that fails `check` loses its first byte, and the next byte is tried as a start. But
+    noise can also look like the start of a long frame, which never ends:
+
+        device   \x50 \x02. ... gap ...        `\x50` asks for 80 bytes, and `\x02.` is a good frame
+
+    So after a silence, `after_silence` searches behind that *false start*. A device that streams
+    events is never silent, and then only `max_frame` limits how long a false start holds frames up.
+    """
+
     expectation = "size_of asks for more"
 
     def __init__(
@@ -189,8 +210,10 @@ class SizedCutter(Cutter):
         self._size: int | None = None
         self._checked = 0  # Bytes, since other tasks last ran.
         self._scouted = 0  # Each start before this position has been measured.
-        self._unmeasured: list[int] = []  # But for these, whose size was still unknown.
-        self._candidates: list[tuple[int, int]] = []  # A heap of their ends and starts.
+        # Except these starts, for which `size_of` needed more bytes.
+        self._unmeasured: list[int] = []
+        # A heap of the end and the start of each frame that has been measured, and not yet checked.
+        self._candidates: list[tuple[int, int]] = []
 
     def drop_to(self, position: int) -> None:
         super().drop_to(position)
@@ -235,12 +258,13 @@ class SizedCutter(Cutter):
             yield from self._breathe()
 
     def _breathe(self) -> Iterator[None]:
+        """Yield None, to let other tasks run, if much has been checked since they last did."""
         if self._checked > MOST_CHECKED:
             self._checked = 0
             yield None
 
     def _scout(self) -> Iterator[None]:
-        """Measure the frame that would start at each byte behind the first."""
+        """For each byte after the first, measure the frame that would start there."""
         again = [start for start in self._unmeasured if start > self.start]
         self._scouted, self._unmeasured = max(self._scouted, self.start + 1), []
         at = again[0] if again else self._scouted
@@ -266,6 +290,7 @@ class SizedCutter(Cutter):
             raise FramingError(f"check raised {error!r} for {self.show(frame)}") from error
 
     def _measure(self, buffer: bytearray) -> int | None:
+        """The size of the frame at the start of `buffer`: None if unknown, and 0 to skip a byte."""
         try:
             size = self._size_of(buffer)
         except Exception as error:
@@ -309,7 +334,7 @@ class DatagramCutter(Cutter):
 
 
 class ForeignCutter(Cutter):
-    """Around a user's own decoder, which tells only what is pending."""
+    """Wraps a user's own `Decoder`, and works out the positions of frames from its `pending`."""
 
     def __init__(self, framing: Framing) -> None:
         super().__init__(getattr(framing, "max_frame", MAX_FRAME))
@@ -330,11 +355,17 @@ class ForeignCutter(Cutter):
         list(self._decoder.feed(rest) if rest else ())
 
     def _relay(self, data: bytes, arrival: int) -> Pieces:
+        """Feed the decoder. A frame after the first is said to start where this read did.
+
+        Its true start is later, but no mark can lie inside one read, so the ledger decides the
+        same.
+        """
         start = self.start
         for frame in self._decoder.feed(data):
             yield start, frame, True
             start = self.start = arrival
-        if arrival - self.start <= LONG_FRAME:  # Copying it for each of its pieces is quadratic.
+        # `pending` copies the unfinished frame. For a long one, a copy at each read is quadratic.
+        if arrival - self.start <= LONG_FRAME:
             self.start = self.end - len(self._decoder.pending)
 
     def recount(self) -> None:

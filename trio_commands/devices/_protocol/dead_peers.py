@@ -1,4 +1,9 @@
-"""Noticing a TCP connection whose peer has vanished, which can look healthy for twenty minutes."""
+"""Noticing a TCP connection whose peer has vanished, which can look healthy for twenty minutes.
+
+After three timeouts in a row with no byte received, the connection is opened again. Requests that
+were in flight together count as one. A serial port is never reopened for silence, since opening it
+resets some boards.
+"""
 
 from __future__ import annotations
 

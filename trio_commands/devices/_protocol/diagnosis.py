@@ -22,11 +22,11 @@ _CHOICES = (
 _STILL_ARRIVING = "the reply was still arriving, so the watchdog is too short"
 SLOW_ON_CONNECT = "on_connect has not ended: raise recover_timeout"
 SHORTEST_SECRET = 4  # A shorter request is not looked for in what comes back.
-LEAST_OVERLAP = 6  # Of a longer one, this many bytes in a row are taken for an echo.
+LEAST_OVERLAP = 6  # Bytes that came are masked where this many in a row match a request.
 
 
 def shown(core: Core, data: bytes) -> str:
-    """Bytes that came, for a log or an error."""
+    """Quote bytes that came, for a log or an error, with any echo of a request masked."""
     last = core.outbox.last_write
     if last is not None and last.awaits_echo:
         return f"{len(data)} bytes, which may be a damaged echo"
@@ -50,6 +50,7 @@ def _without_echoes(data: bytes, writes: Iterable[bytes]) -> bytes:
 
 
 def why_unanswered(core: Core, entry: Entry, now: float) -> str:
+    """Why this request timed out, for the end of its error's message."""
     if entry.stage is QUEUED or entry.went_nowhere:
         is_writing = bool(core.outbox.writing)
         obstacle = "another write had not ended" if is_writing else "the device kept talking"
@@ -102,7 +103,7 @@ def _what_came_instead(core: Core, entry: Entry, now: float) -> str:
 
 
 def sighting(core: Core, since: float) -> str:
-    """What has come after this position of the stream, and was of no use."""
+    """Describe the bytes after position `since` that were discarded, or have made no frame yet."""
     return _sentences(_discarded(core, since), _unfinished(core, since))
 
 
@@ -155,6 +156,7 @@ def why_hopeless(core: Core) -> str | None:
 
 
 def _is_endless(entry: Entry) -> bool:
+    """True for a debt that no frame can pay, since nothing says where its reply ends."""
     is_open_ended = entry.request.expects_reply and entry.request.is_last is None
     return entry.debt is not None and is_open_ended and entry.forget_at is None
 

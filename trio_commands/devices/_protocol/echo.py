@@ -1,4 +1,11 @@
-"""Finding our own writes in what comes back, and taking them out."""
+r"""Finding our own writes in what comes back, and taking them out.
+
+A two-wire RS-485 adapter, or a device that acts as a terminal, sends each write back. With
+`echo=True`, nothing that comes before a request's echo can be its reply:
+
+    device        old\n   T?\n   21.5\n
+    us       T?\n         ^ the echo, which is taken out
+"""
 
 from __future__ import annotations
 
@@ -13,18 +20,20 @@ MOST_OVERDUE = 8  # Each echo that is looked for costs a pass over what comes.
 
 class Echo(NamedTuple):
     entry: Entry
-    has_come: bool  # If not, it never will.
+    has_come: bool  # False if a later write's echo came first, so this one is lost.
 
 
 class Echoes:
-    """Echoes come in the order of the writes, so each shows that any missing before it is lost."""
+    """The echoes that are due. They come in order, so one that is overtaken is lost."""
 
     def __init__(self) -> None:
         self.expected: deque[Entry] = deque()
-        self.held = b""  # It may start an echo. If not, it is given out with the next bytes.
+        # The last bytes received, if they may be the start of an echo. The next bytes will tell.
+        self.held = b""
 
     def expect(self, entry: Entry) -> None:
-        if len(self.expected) > MOST_OVERDUE:  # Or a mute device would add to them.
+        # A device that never echoes would make the list grow without end.
+        if len(self.expected) > MOST_OVERDUE:
             self.forget_ended(but=MOST_OVERDUE)
         self.expected.append(entry)
 
@@ -49,7 +58,7 @@ class Echoes:
         self.held = b""
 
     def forget_ended(self, but: int = 0) -> None:
-        """Stop looking for the echoes that nobody is owed, except the newest few."""
+        """Stop looking for the echoes of entries that are over, except the newest `but` of them."""
         expected = [entry for entry in self.expected if entry.awaits_echo]
         ended = [entry for entry in expected if entry.stage is OVER]
         forgotten = set(ended[: max(0, len(ended) - but)])
@@ -60,7 +69,11 @@ class Echoes:
         return min((place for place in places if place[0] >= 0), key=lambda p: p[0], default=None)
 
     def _candidates(self) -> list[tuple[bytes, Entry]]:
-        """The oldest and the newest that nobody waits for, and the first that is awaited."""
+        """The echoes that could come next, each with its entry.
+
+        Those are the first echo that a caller waits for, and the ones before it, whose callers have
+        gone. If there are many, the ones in the middle are left out, to bound the search.
+        """
         candidates = []
         for entry in self.expected:
             if entry.awaits_echo:
@@ -77,7 +90,7 @@ def _forms_of(write: bytes) -> list[bytes]:
 
 
 def _overlap(data: bytes, start: int, echo: bytes) -> int:
-    """Where the longest end of `data` begins that is a start of `echo`."""
+    """The position from which the end of `data` could be the start of `echo`, or `len(data)`."""
     at = max(start, len(data) - len(echo) + 1)
     while (at := data.find(echo[:1], at)) >= 0:
         if echo.startswith(memoryview(data)[at:]):

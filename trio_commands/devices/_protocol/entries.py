@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 FrameTest = Callable[[bytes], object]
 Check = Callable[[], object]
-LEAST_FRAME_COST = 16  # Or empty frames could pile up without bound.
+# A frame counts as at least this many unread bytes, or empty frames could pile up without bound.
+LEAST_FRAME_COST = 16
 ANY_TAG = object()  # The tag of a listener, which takes the frames that no request wants.
 
 
@@ -34,7 +35,11 @@ class Conversation:
 
 
 class Request(NamedTuple):
-    """One write, and how to know its reply. Without `is_last`, the reply is open-ended."""
+    """One write, and how to recognise its reply.
+
+    `accept` says which frames can belong to the reply, and `is_last` which frame ends it. Without
+    `is_last` the reply is *open-ended*: it goes on until its exchange ends or sends again.
+    """
 
     data: bytes
     tag: Hashable = None
@@ -48,16 +53,20 @@ class Request(NamedTuple):
     is_send_now: bool = False  # It waits for no turn, no resync and no `on_connect`.
     is_urgent: bool = False
     is_from_on_connect: bool = False
-    pause_after: float | None = None  # Its command's, which a shared wire counts from the reply.
+    # Its command's `delay_before_next`, which a half-duplex wire counts from the end of the reply.
+    pause_after: float | None = None
 
     @property
     def is_plain(self) -> bool:
-        """Whether exactly one frame answers it."""
+        """True for a `device.request`: exactly one frame answers it, and it is in no exchange."""
         return self.is_last is always and self.conversation is None
 
 
 class Mailbox:
-    """`waiter` and `command` tell the driver whom to wake or cancel. The core never looks."""
+    """The frames of a reply that its caller has yet to take, or the error that the caller gets.
+
+    `waiter` and `command` tell the driver whom to wake or cancel. The core does not use them.
+    """
 
     __slots__ = ("command", "error", "frames", "unread", "waiter")
 
@@ -90,11 +99,11 @@ QUEUED, AWAITED, OWED, OVER = Stage
 
 
 class DebtKind(enum.Enum):
-    REPLY = enum.auto()  # Or the echo, of a request whose caller has gone.
+    REPLY = enum.auto()  # The reply, or the echo, of a request whose caller has gone.
     PROBE = enum.auto()  # The reply to a `Marker`'s probe, which stands for all debts before it.
-    UNKNOWN = enum.auto()  # Any number of frames.
+    UNKNOWN = enum.auto()  # Any number of frames. It swallows all that come, until it is given up.
     TAIL = enum.auto()  # The rest of a frame that a lost connection tore.
-    TAIL_AND_MORE = enum.auto()  # The same, but a reply may be mixed up with that frame.
+    TAIL_AND_MORE = enum.auto()  # The same, but a reply may come too. See `outages`.
 
 
 class Debt(NamedTuple):
@@ -108,7 +117,7 @@ class Debt(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """A line in the ledger."""
+    """One request's line in the ledger."""
 
     request: Request
     reply: Mailbox
@@ -125,15 +134,23 @@ class Entry:
     # The reply
     mark: float = inf  # Only a frame that begins at or after this position can answer it.
     count: int = 0  # Frames so far.
-    has_prompted: bool = False  # The device may be waiting for input, so the next send ends it.
-    takes_one: bool = False  # It is open-ended, but the next send has limited it to one frame.
-    is_behind: bool = False  # It was written out of step, and takes no frame until it is first.
-    is_doubtful: bool = False  # What it takes may not be its own, so its caller is given nothing.
+    # The exchange's prompt came. The device may be waiting for input, so the next send ends this
+    # reply.
+    has_prompted: bool = False
+    # It is open-ended, and the next send came before its first frame. So it takes one frame only.
+    takes_one: bool = False
+    # It is urgent, and was written while a reply was owed. It takes no frame until that debt has
+    # ended.
+    is_behind: bool = False
+    # The frames that it takes may answer another request, so its caller is given none of them.
+    is_doubtful: bool = False
 
     # Giving up
     deadline: float = -inf  # When its command was to time out, once its caller has gone.
     clock_from: float = -inf  # `lost_after` counts from this or from the write, if that is later.
-    forget_at: float | None = None  # In place of `lost_after`, once the device has been reset.
+    # When the debt is given up. Set by a reset, or for a tail, and then `lost_after` does not
+    # apply.
+    forget_at: float | None = None
 
     def is_answered(self) -> bool:
         return self.stage is OVER and self.count > 0 and not self.is_doubtful
@@ -154,17 +171,22 @@ class Entry:
 
     @property
     def was_read(self) -> bool:
+        """True if the caller has taken at least one frame of the reply."""
         return self.count > len(self.reply.frames)
 
     @property
     def may_go_on(self) -> bool:
-        """Whether more of this open-ended reply is due, even after its exchange's next send."""
+        """True if this open-ended reply may have frames to come after its exchange's next send.
+
+        A caller that has read from a reply and then sends again is done with that reply. One that
+        has read nothing is sending ahead, and still wants it.
+        """
         return not (self.was_read or self.request.is_listener)
 
     def owes(self, kind: DebtKind) -> bool:
         return self.debt is not None and self.debt.kind is kind
 
     def is_with(self, other: Request) -> bool:
-        """Whether both belong to one exchange, whose caller is still there."""
+        """True if both requests belong to one exchange, and this entry has not become a debt."""
         conversation = self.request.conversation
         return conversation is not None and conversation is other.conversation and not self.debt

@@ -19,7 +19,7 @@ class Broken(Exception):
 
 def as_framing_error(error: Exception) -> FramingError:
     if isinstance(error, FramingError):
-        return error.with_traceback(None)  # That would keep the bytes alive, in a cycle.
+        return error.with_traceback(None)  # Its traceback would keep the bytes alive.
     wrapped = FramingError(f"the framing's decoder raised {error!r}")
     wrapped.__cause__ = error
     return wrapped

@@ -8,6 +8,14 @@ Under `AwaitReply(lost_after=...)` a debt expires, unless its reply has begun to
 
 After a reset, `forget_at` takes the place of `lost_after`. Only the oldest debt of a tag has a
 timer, since replies come in order.
+
+On a shared wire, each request to a dead unit would hold up the healthy units for a whole watchdog.
+So from its third lost reply in a row, a tag *rests* after each loss: for 1 s, doubling up to 10 s,
+until it answers. While it rests, its requests fail at once. They also fail at once while a third or
+later reply in a row is missing, but not yet given up.
+
+A debt that can never expire makes its tag *stuck* after `recover_timeout`. The requests of a stuck
+tag fail at once too.
 """
 
 from __future__ import annotations
@@ -34,6 +42,7 @@ class Expiry:
         self.timers = Timers[Entry]()
         self.lost_after = lost_after = settings.policy.lost_after
         watchdog = settings.watchdog
+        # How long a debt is still waited for after the device has been reset.
         self.after_reset = watchdog if lost_after == inf else max(watchdog, lost_after)
         self._settings = settings
         self._last_loss_at = -inf
@@ -67,7 +76,10 @@ class Expiry:
             self.timers.set(entry, due)
 
     def pop_overdue(self, now: float, reader: Reader) -> Iterator[Entry]:
-        """The debts that are lost, or stuck."""
+        """The debts that are now lost, or stuck. Any whose time has moved on gets a new timer.
+
+        A reply that began in time is waited for until it has been silent for `lost_after`.
+        """
         for entry in self.timers.pop_due(now):
             if (due := self.due(entry)) == inf:
                 due = self._stuck_at(entry)
@@ -80,10 +92,12 @@ class Expiry:
                 self.timers.set(entry, due)
 
     def recover_timeout_starts_at(self, since: float, first: Entry | None, reader: Reader) -> float:
-        """When `recover_timeout` starts, for a wait that began `since`.
+        """When `recover_timeout` starts to count, for a request that has waited from `since`.
 
-        Time spent waiting out `lost_after` is left out. That time has a bound, or an endless reply
-        or a boot loop would keep a request waiting for ever.
+        The time that the debt `first` needs to expire does not count, or every request would fail
+        whose `recover_timeout` is shorter than `lost_after`. But the start is put off only so far,
+        or an endless reply, or a device that keeps rebooting, would keep a request waiting for
+        ever.
         """
         start = self._last_loss_at
         if first is not None and first.debt is not None and (due := self.due(first)) != inf:
@@ -105,7 +119,10 @@ class Losses(NamedTuple):
 
 
 class Rests(OrderedDict[Hashable, Losses]):
-    """The tags whose last reply was lost. While one rests, healthy units have the wire."""
+    """The tags whose last reply was lost, the oldest loss first.
+
+    Each new loss clears out the tags that have lost nothing for `REMEMBER_LOSSES` seconds.
+    """
 
     def note_loss(self, tag: Hashable, now: float) -> None:
         self[tag] = Losses(self.pop(tag, Losses(0, now)).in_a_row + 1, now)

@@ -1,5 +1,6 @@
 """The ledger records which replies are owed, and so whom each frame answers.
 
+A *tag* is the address of one unit on a shared wire, which `tag_of` reads from requests and replies.
 Each tag has a *lane* of entries, oldest first. Without `tag_of`, all are in the lane of None. An
 entry joins its lane when the request is made, and leaves when the last frame of its reply comes.
 Two rules keep replies right.
@@ -23,6 +24,15 @@ debt has been paid. If the debt is merely given up, nobody can tell whose the ne
 urgent entry is then *doubtful*: it swallows a reply as usual, but its caller is given nothing.
 
 `expiry` says when a debt is given up, and `outages` what a reset or a lost connection does to it.
+
+In these cases the ledger cannot tell a reply from other bytes:
+
+- A frame that comes unasked, and that `is_event` does not take, passes for the reply to a waiting
+  request. Each later request then gets the reply before its own, until the wire is next idle.
+  `accept` prevents that. A damaged reply passes too, if the framing has no `check`.
+- A reply that is later than `lost_after` can answer the next request. So can a reply that an
+  earlier process left behind, unless a `Marker` or an id tells it apart.
+- If an exchange sends A and B without `accept`, and A's reply is lost, B's reply passes for A's.
 """
 
 from __future__ import annotations
@@ -76,18 +86,22 @@ class Ledger:
         self.debts = 0  # In all the lanes.
         self.expiry = Expiry(settings)
         self.rests = Rests()
-        self.rivals: dict[Entry, None] = {}  # Cut off by an urgent request, and not yet told.
+        # Requests that an urgent one has cut off, and whose callers have yet to be told.
+        self.rivals: dict[Entry, None] = {}
         self.rivals_cancelled = 0
         self.has_forgotten = False  # Whether a reply may still come that no debt records.
-        self.prompt: bytes | None = None  # Of the exchange that wrote last.
+        self.prompt: bytes | None = None  # The prompt of the exchange that wrote last.
         self.answered_at = -inf
-        self.last_discard: tuple[int, Report] | None = None  # With the position of its end.
+        # The latest discard: the position at which its bytes ended, and its report.
+        self.last_discard: tuple[int, Report] | None = None
         self._settings = settings
         self._missing = settings.policy.missing
         self._actions = actions
         self._most_unread = max(MOST_UNREAD, max_frame)
         self._claimants: dict[Entry, Conversation] = {}
-        self._claims = Counter[Conversation]()  # An event is tested once for each exchange.
+        # How many entries each exchange has in `_claimants`. Its `claim` is called once for an
+        # event, however many there are.
+        self._claims = Counter[Conversation]()
 
     # What others ask
 
@@ -103,7 +117,11 @@ class Ledger:
         return self.lanes[tag][0] if tag in self.lanes else None
 
     def is_clear_for(self, request: Request) -> bool:
-        """Whether nothing is owed that an ordinary request would have to wait for."""
+        """True if an ordinary request may be written now, as no earlier reply is in its way.
+
+        Under `Tagged`, any number may be in flight, and only a debt holds a request up. Otherwise a
+        request waits for an empty lane, except that an exchange may send ahead of its own replies.
+        """
         if (lane := self.lanes.get(request.tag)) is None or self._missing is FORGET:
             return lane is None or not self.debts
         if not (lane[0].is_with(request) and lane[-1].is_with(request)):
@@ -114,7 +132,7 @@ class Ledger:
         return lane[-1].is_open_ended and (lane[0].count > 0 or lane[0].request.is_listener)
 
     def waits_for_own_exchange(self, request: Request) -> bool:
-        """Whether its tag has yet to answer an earlier send of the same exchange."""
+        """True if this exchange is still waiting for an earlier reply from the same unit."""
         first = None if self._settings.tag_of is None else self.first_of(request.tag)
         return first is not None and first.is_with(request) and not self.is_clear_for(request)
 
@@ -122,7 +140,10 @@ class Ledger:
         return tag in self.lanes and self.expiry.is_stuck(self.lanes[tag][0], now)
 
     def explains_bytes_before(self, position: int, entry: Entry) -> bool:
-        """Whether an unfinished frame may be the reply to something older than this entry."""
+        """True if the bytes before `position` may be part of a reply to an earlier request.
+
+        Such bytes must be left to become a frame. Any others are an event or noise: see `reader`.
+        """
         if self.is_out_of_step and not (entry.request.is_probe or self.first_of(None) is entry):
             return True
         return any(
@@ -131,12 +152,16 @@ class Ledger:
         )
 
     def rivals_of(self, urgent: Request) -> list[Entry]:
-        """The awaited entries whose replies could be confused with this request's."""
+        """The earlier live requests whose replies could be confused with this one's."""
         before = takewhile(lambda e: e.request is not urgent, self._lane_from_last_send(urgent))
         return [entry for entry in before if not entry.debt and not entry.is_with(urgent)]
 
     def _lane_from_last_send(self, urgent: Request) -> deque[Entry]:
-        """The last send of an urgent exchange has already dealt with all that was before it."""
+        """The request's lane, from its exchange's last awaited send if there is one.
+
+        That send has already cut off the rivals before it. Looking at them again for each send
+        would make a long urgent exchange quadratic.
+        """
         entries = deque[Entry]()
         for entry in reversed(self.lanes.get(urgent.tag, ())):
             entries.appendleft(entry)
@@ -155,7 +180,17 @@ class Ledger:
             self._claims[request.conversation] += 1
 
     def admit_urgent(self, entry: Entry, now: float, *, may_be_out_of_step: bool) -> None:
-        """Cut off an urgent entry's rivals, and note whether its own reply can be trusted."""
+        """An urgent write begins: cancel its rivals, and note whether its reply can be trusted.
+
+            device                  21.5     OK
+            us       T?     OFF                      `T?` is cancelled, and is a debt. `21.5` pays
+                                                     that debt, and `OK` then answers `OFF`
+
+        While an earlier reply is missing, only a plain `request` can be given its reply. An urgent
+        `request_until` or exchange is written too, but it always times out. An urgent `send`
+        expects no reply, and under `Tagged` ids tell the replies apart, so neither cancels
+        anything.
+        """
         request = entry.request
         if request.expects_reply and self._missing is OWE:
             for rival in self.rivals_of(request):
@@ -168,11 +203,16 @@ class Ledger:
         self.cancel_rivals()
 
     def cut_off(self, rival: Entry) -> None:
+        """Give this rival of an urgent request no more frames. `cancel_rivals` tells its caller."""
         rival.is_doubtful = True  # Its frames so far must not pass for a whole reply.
         self.rivals[rival] = None
 
     def cancel_rivals(self) -> None:
-        """Call this only as the urgent request is written: a rival's error may cancel its task."""
+        """Cancel the commands of the rivals that have been cut off.
+
+        Call this no sooner than the urgent request is written. A rival's error may cancel a nursery
+        in which the urgent request's own task runs, and the stop would then never go out.
+        """
         rivals, self.rivals = self.rivals, {}
         for rival in rivals:
             self.rivals_cancelled += 1
@@ -197,7 +237,11 @@ class Ledger:
             self.owe(entry, DebtKind.PROBE, now)
 
     def _end_open_reply(self, entry: Entry, earlier: Entry) -> None:
-        """The exchange's next send ends an open-ended reply, once that reply has had a frame."""
+        """An exchange sends `entry`. Decide where its `earlier`, open-ended reply ends.
+
+        If that reply has had a frame, it ends now. If it has had none, the caller is sending ahead,
+        and the reply is taken to be the next frame alone.
+        """
         entry.follows = None
         if earlier.stage is not AWAITED or earlier.is_doubtful:
             return
@@ -226,6 +270,10 @@ class Ledger:
             self._strike_out(entry, now)
 
     def note_echo(self, entry: Entry, mark: float, now: float, *, has_come: bool) -> None:
+        """The entry's echo has come, or is known to be lost. Its reply can begin from `mark`.
+
+        If the echo was lost, the request may have been damaged too, so no reply is trusted.
+        """
         entry.awaits_echo = False
         if entry.stage is OVER:
             return
@@ -239,7 +287,11 @@ class Ledger:
     # Frames
 
     def offer(self, start: int, frame: bytes, now: float, *, is_event: bool) -> Entry | None:
-        """Give a frame to the oldest entry that wants it. An event goes only to a claim."""
+        """Give a frame to the oldest entry that wants it, and return that entry, if there is one.
+
+        `start` is the position of the frame's first byte. An event is offered only to the exchanges
+        whose `claim` is true of it.
+        """
         claims = None
         if is_event and not (claims := [c for c in self._claims if c.claim and c.claim(frame)]):
             return None
@@ -274,6 +326,7 @@ class Ledger:
     def _route(
         self, start: int, frame: bytes, tag: Hashable, claims: Collection[Conversation] | None
     ) -> Entry | None:
+        """The oldest entry of this tag that may take the frame. An event needs one of `claims`."""
         for entry in self.lanes.get(tag, ()):
             if entry.is_behind and entry is not self.lanes[tag][0]:
                 break
@@ -294,6 +347,7 @@ class Ledger:
         return tag
 
     def _give(self, entry: Entry, frame: bytes, now: float) -> None:
+        """Put the frame in the entry's mailbox. A debt or a doubtful entry only swallows it."""
         entry.count += 1
         self.answered_at, reply = now, entry.reply
         if self.rests:
@@ -313,6 +367,7 @@ class Ledger:
     # Bytes that answer nothing
 
     def why_unwanted(self, start: int, frame: bytes, *, has_written: bool) -> Fate:
+        """Why no entry took this frame. It only chooses the words for logs and errors."""
         if self.has_forgotten and self._missing is FORGET:
             return Fate.UNCLAIMED
         if (first := self.first_of(self._tag_of(frame))) is not None:
@@ -329,13 +384,22 @@ class Ledger:
         self._actions.append(report)
 
     def note_hole(self, end: int) -> None:
-        """Bytes up to `end` were dropped. A reply of many frames would look whole without them."""
+        """Bytes up to `end` were dropped: fail the replies of several frames that they may be from.
+
+        Such a reply would look whole without the frame that it lost. A reply of one frame needs no
+        such care, since its request simply times out.
+        """
         self._fail_incomplete(entry for entry in self.awaited if entry.mark < end)
 
     def note_unwanted_frame(self, start: int, end: int, last_cut_point: int) -> None:
-        """If we wrote during this frame, it may be noise with a reply's first frame glued on.
+        r"""A frame was discarded. If we wrote while it came, it may have held a reply's start.
 
-        A listener often begins in mid-frame, so it has reason to doubt only if a silence followed.
+            device   \0 \0     first\n   END\n       the frame `\0\0first` began before the mark,
+            us          urgent Q?                    and `END` alone would pass for the reply
+
+        So a reply of several frames then fails. A listener writes nothing, and often begins in the
+        middle of a frame. It fails only if the frame also stalled, when the listener began or
+        later.
         """
         self._fail_incomplete(
             entry
@@ -350,7 +414,11 @@ class Ledger:
                 self.fail(entry, FramingError(_INCOMPLETE))
 
     def note_untested(self, start: int, frame: bytes, error: Exception) -> None:
-        """A test of the frame raised. The frame counts for nothing, so what was owed still is."""
+        """A user's test of this frame raised, such as `accept` or `is_event`.
+
+        The oldest waiting request fails with that error. The frame answers nothing, so the
+        request's reply is still owed. If no request is waiting, the error is logged.
+        """
         victim = next((entry for entry in self.awaited if entry.reply.error is None), None)
         if victim is not None:
             self.fail(victim, error)
@@ -392,6 +460,7 @@ class Ledger:
             self._strike_out(entry, now)
 
     def _becomes_debt(self, entry: Entry) -> bool:
+        """Whether a missing reply is recorded. Under `Reconnect()` the core hangs up instead."""
         if self._missing is FORGET:
             return self.expiry.lost_after > 0 and not entry.request.is_listener
         return self._missing is OWE
@@ -416,17 +485,25 @@ class Ledger:
         if self.rests.is_next_loss_a_rest(entry.request.tag):
             self._actions.append(Unblock(entry.request.tag))  # What waits for it now fails.
         if entry.request.is_last is None:
-            self._drop_claim(entry)  # Or it would swallow those events for ever.
+            self._drop_claim(entry)  # An open-ended debt would swallow the claimed events for ever.
         self.set_timer(entry)
 
     def _merge(self, entry: Entry, earlier: Entry, now: float) -> None:
+        """Replace the two newest debts of a full lane by one of unknown size.
+
+        Urgent requests to a device that never answers would otherwise use ever more memory.
+        """
         entry.request = Request(entry.request.data, entry.request.tag)
         entry.debt, entry.mark = Debt(DebtKind.UNKNOWN, now), earlier.mark
         self.outlast(entry, [entry, earlier])
         self._strike_out(earlier, now)
 
     def owe_unknown(self, tag: Hashable, now: float, kind: DebtKind = DebtKind.UNKNOWN) -> None:
-        """This debt may swallow any reply of the lane, so it lasts as long as the slowest."""
+        """Add a debt for any number of frames.
+
+        It may swallow the reply of any entry in its lane, so it lasts as long as the slowest of
+        them.
+        """
         if self._missing is not OWE:
             self.has_forgotten = True
             return
@@ -450,6 +527,7 @@ class Ledger:
                 self.owe_unknown(None, now)
 
     def outlast(self, entry: Entry, others: Iterable[Entry]) -> None:
+        """Give this debt the extra time of whichever of the `others` had the longest watchdog."""
         extra = max(map(self.expiry.extra_time, others))
         entry.deadline = entry.made_at + self._settings.watchdog + extra
 
@@ -465,7 +543,10 @@ class Ledger:
             self.expiry.set_timer(entry)
 
     def give_up_overdue(self, now: float, reader: Reader) -> bool:
-        """True if the unfinished frame may be what is left of a reply that was given up."""
+        """Give up the debts whose time is over.
+
+        Returns True if the reader's unfinished frame may be the start of one of their replies.
+        """
         leaves_half = False
         for entry in self.expiry.pop_overdue(now, reader):
             if self.expiry.is_stuck(entry, now):
@@ -477,6 +558,7 @@ class Ledger:
         return leaves_half
 
     def _lose(self, lost: Entry, now: float) -> None:
+        """Give up a debt. Its reply may yet come, so the entries behind it become doubtful."""
         request, lost.awaits_echo = lost.request, False
         self.has_forgotten |= self._missing is FORGET
         for entry in self.lanes[request.tag]:
@@ -486,6 +568,7 @@ class Ledger:
         self._strike_out(lost, now)
 
     def forgive(self, now: float) -> None:
+        """Drop all debts, without counting them as lost replies."""
         for entry in self.entries():
             if entry.debt is not None:
                 self._strike_out(entry, now)
@@ -525,7 +608,12 @@ class Ledger:
             self._pass_on_clock(entry, lane[0], now)
 
     def _pass_on_clock(self, first: Entry, heir: Entry, now: float) -> None:
-        """The device may serve requests in turn, so an heir that is behind starts only now."""
+        """The first entry of a lane has ended, and `heir` is now first. Start the heir's timer.
+
+        An heir that is `is_behind` was written while the device was busy with `first`. The device
+        may only now begin on it, so its `lost_after` counts from now. If a reset had limited the
+        wait for `first`, the heir's wait is limited too, and ends that much later again.
+        """
         if heir.is_behind:
             heir.clock_from = now
             was_reset = not first.owes(DebtKind.TAIL)

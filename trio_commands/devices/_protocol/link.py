@@ -11,6 +11,12 @@ A reset starts the last three steps again, on the same connection. Both begin a 
 an exchange or an `on_connect` can tell that the device it was talking to has gone.
 
 What the device says before our first write is its *greeting*. The link keeps that for `on_connect`.
+
+Under `Tagged()` no old reply can pass for a new one, so listening takes no time, unless the device
+has `is_reset`.
+
+A write is *cut* if only a part of it went out. The device would join the next write to that half,
+so in the phase CUT nothing is written. `Core._note_cut` says which devices connect again instead.
 """
 
 from __future__ import annotations
@@ -63,15 +69,17 @@ class Link:
         self.leaving = TO_RESYNC  # Why the phase is LEAVING.
         self.deadline = inf  # When listening ends.
         self.session = self.resets = 0
-        self.has_answered = False  # On this connection.
+        self.has_answered = False  # Whether any write on this connection has had a reply.
         self.needs_on_connect = self.needs_probe = False
         self.is_closing = is_closing
         self.may_hold_half = False  # A write was cut, and no probe has been answered since.
         self.greeting: list[tuple[int, bytes]] = []  # Frames, with their positions.
-        self.was_greeting_wanted = False  # By `on_connect`, on this connection.
+        # Whether `on_connect` has listened for a greeting on this connection.
+        self.was_greeting_wanted = False
         self._settings = settings
         self._has_marker = settings.policy.probe is not None
-        self._silent_timeouts: SilentTimeouts | None = None  # If reopening could help.
+        # None except on TCP, where a new connection can cure a silence.
+        self._silent_timeouts: SilentTimeouts | None = None
 
     def state(self, ledger: Ledger, writing: Entry | None) -> DeviceState:
         if self.phase is not OPEN:
@@ -106,7 +114,7 @@ class Link:
             self.leaving = why
 
     def hang_up(self, why: str) -> None:
-        """Half a request may outlast the connection, in a gateway, so a cut does too."""
+        """The connection has ended. The phase CUT stays, as a gateway may keep the half request."""
         if self.phase is not CUT:
             self._move(DOWN)
             self.outage = why
@@ -155,6 +163,10 @@ class Link:
         self.needs_probe = self._has_marker
 
     def note_answer(self, entry: Entry, *, has_written: bool) -> None:
+        """A frame has answered `entry`. A probe's reply shows that the device is in step.
+
+        If `on_connect` has yet to run, another probe is still due after it.
+        """
         self.has_answered |= has_written
         if entry.request.is_probe and entry.stage is OVER:
             self.needs_probe &= self.awaits_on_connect
@@ -166,6 +178,7 @@ class Link:
     # The greeting
 
     def keep_greeting(self, start: int, frame: bytes) -> bool:
+        """Keep a frame for `on_connect`. False if no `on_connect` is due, or too many are kept."""
         if is_kept := self.needs_on_connect and len(self.greeting) < MOST_GREETING:
             self.greeting.append((start, frame))
         return is_kept

@@ -18,6 +18,17 @@ the next connection, where it would look like a whole reply. That *tail* is a de
 A lone tail is waited for during one watchdog of the new connection. But if a reply was owed as
 well, nobody can tell which frames are the tail and which are the reply. The debt is then a *tail
 and more*: it swallows every frame, until the device's `resync` gives it up.
+
+A `Reconnect()` device owes nothing on a new connection. With ids or tags, a tail is no debt.
+
+These cases remain, in which the bytes do not say what they are:
+
+- If a reply was missing when the connection dropped, the device's next greeting can be mistaken for
+  that reply.
+- A tail can pass for a reply if it comes more than one watchdog into the next connection, or if it
+  happens to hold a valid tag. So can a reply that is still later than its wait after a reset.
+- A reply that comes while a serial port is closed is never seen, so it stays owed until
+  `lost_after`.
 """
 
 from __future__ import annotations
@@ -39,6 +50,7 @@ class Outages:
         self._ledger = ledger
 
     def note_reset(self, now: float) -> None:
+        """Set when each debt is forgotten. A lone tail now waits as long as any other debt."""
         ledger = self._ledger
         for entry in ledger.entries():
             if entry.debt is not None:
@@ -48,6 +60,10 @@ class Outages:
                 ledger.set_timer(entry)
 
     def note_hang_up(self, now: float, reader: Reader, *, is_torn: bool) -> None:
+        """Keep the debts for the next connection, and add a tail if a frame `is_torn`.
+
+        A reply that had begun in time gets a whole `lost_after` from its last byte.
+        """
         ledger = self._ledger
         for entry in ledger.entries():
             if reader.may_hold_reply(entry, ledger.expiry.due(entry)):
@@ -69,6 +85,7 @@ class Outages:
                 self._ledger.outlast(tail, [tail, entry])
 
     def note_connected(self, now: float) -> None:
+        """The wait for a tail starts now, however long the outage was."""
         self._ledger.note_connected()
         for tail in self._tails():
             if tail.owes(DebtKind.TAIL):
@@ -81,6 +98,7 @@ class Outages:
         return [(_tests_of(entry), due) for entry, due in debts if due != inf]
 
     def inherit(self, request: Request, now: float, ends_at: float) -> None:
+        """Take over a debt from the wire's last owner, to be given up at `ends_at`."""
         self._ledger.enter(entry := Entry(request, Mailbox(), mark=0), now)
         entry.written_at = ends_at - self._ledger.expiry.lost_after
         self._ledger.owe(entry, DebtKind.REPLY, now)
@@ -90,7 +108,11 @@ class Outages:
 
 
 def _tests_of(debt: Entry) -> Request:
-    """If an echo or a prompt may still come, the next owner cannot tell where the reply ends."""
+    """What the wire's next owner needs to recognise this reply: its tag, `accept` and `is_last`.
+
+    If an echo or a prompt may still come, those tests cannot tell where the reply ends. The next
+    owner then gets the tag alone, and swallows all of that tag's frames until the debt expires.
+    """
     request = debt.request
     if debt.awaits_echo or request.conversation is not None:
         return Request(b"", request.tag)

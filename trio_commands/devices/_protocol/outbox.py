@@ -25,7 +25,9 @@ from trio_commands.devices._protocol.ledger import Ledger
 from trio_commands.devices._protocol.reader import Reader
 from trio_commands.devices._protocol.vocabulary import Settings
 
-MOST_CANCELLED = 8  # Only an exchange that sent ahead leaves more, and they share one deadline.
+# How many cancelled requests a half-duplex wire keeps track of. Only an exchange that sent ahead
+# leaves more, and its requests all have one deadline.
+MOST_CANCELLED = 8
 
 
 class Outbox:
@@ -58,7 +60,11 @@ class Outbox:
             self._held_since, self.deadline = None, inf
 
     def start_write(self, now: float, talker: Reader | None, not_before: float) -> Entry | None:
-        """What to write now, if anything. `talker` is given if it holds an unexplained frame."""
+        """The entry to write now, or None if the wire is not free before `deadline`.
+
+        `talker` is the reader, if it holds an unfinished frame that no earlier request explains.
+        `not_before` is the end of a half-duplex wire's pause between frames.
+        """
         is_in_doubt = talker or self._spacing or now < not_before
         if is_in_doubt and now < (free_at := self._free_at(now, talker, not_before)):
             self.deadline = free_at
@@ -78,6 +84,12 @@ class Outbox:
             self.deadline = inf
 
     def _free_at(self, now: float, talker: Reader | None, not_before: float) -> float:
+        """When the first waiting write may go.
+
+        Under `Silence`, writes must be far enough apart to be separate frames. An unfinished frame
+        holds a write until it has been silent for `gap`. But if events keep coming, or an urgent
+        write waits, the hold lasts for at most `gap` in all.
+        """
         last = self.last_write
         if self._spacing and last and now < (apart_at := (last.written_at or 0) + self._spacing):
             return apart_at
@@ -90,11 +102,18 @@ class Outbox:
 
 
 class SharedWire:
-    """When a half-duplex wire is next free. It counts as busy for at most `recover_timeout`."""
+    """When a half-duplex wire is next free. That is a device with `tag_of` and `concurrency=1`.
+
+    An ordinary request waits until `free_at`, before its watchdog starts. The wire counts as busy
+    for at most `recover_timeout`, so that a unit that babbles cannot block it for ever. An urgent
+    request waits only within its `start_within`, and then until `next_frame_at`.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.free_at = -inf
-        self.next_frame_at = -inf  # Even an urgent write keeps this short distance.
+        # `delay_before_next` after the last byte, but at most `gap`. Even an urgent write waits for
+        # this.
+        self.next_frame_at = -inf
         self._settings = settings
         self._cancelled = deque[Entry](maxlen=MOST_CANCELLED)  # Their replies may be on the way.
         self._pause = 0.0
@@ -106,7 +125,7 @@ class SharedWire:
             self._busy_since = now
 
     def update(self, now: float, last: Entry | None, ledger: Ledger, reader: Reader) -> bool:
-        """True if `free_at` has changed in a way that matters."""
+        """Work out `free_at` again. True if it has changed, and the scheduler must be told."""
         if now > self._busy_until:
             self._busy_since = now
         if last is not None:
@@ -124,7 +143,10 @@ class SharedWire:
         return self.free_at != earlier and max(self.free_at, earlier) > now
 
     def _quiet_at(self, last: Entry | None, ledger: Ledger, reader: Reader) -> float:
-        """Events may never stop, so among events only what is or may be a reply counts."""
+        """When the wire will have been quiet for `delay_before_next`, with no frame still arriving.
+
+        Events may never stop. So while they come, only bytes that are or may be a reply count.
+        """
         pause, gap = self._pause, self._settings.gap
         has_events = reader.event_at >= min(reader.heard_at, self._busy_since)
         last_byte_at = ledger.answered_at if has_events else reader.heard_at
@@ -136,6 +158,10 @@ class SharedWire:
 
 
 def _may_draw_a_reply(entry: Entry, now: float) -> bool:
-    """Nothing marks the end of an open-ended reply, so its first frame has to do."""
+    """True if a unit may still answer this cancelled request, so the wire must stay clear.
+
+    That holds until the request would have timed out, or its reply has ended. Nothing marks the end
+    of an open-ended reply, so its first frame counts as the end.
+    """
     has_ended = entry.debt is None or (entry.is_open_ended and entry.count > 0)
     return now < entry.deadline and not has_ended

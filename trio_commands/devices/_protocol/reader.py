@@ -19,6 +19,16 @@ and finding nothing, since bytes also seem late when it is our own loop that was
 
 If a request is written during such a silence, the bytes so far are the frame's *head*. Should the
 frame prove to be no event, the head was noise, and the rest may be the reply.
+
+These cases remain, in which the bytes do not say what they are:
+
+- If a frame stalls for `gap`, its second part may look like an event, and is then taken for one.
+- That second part can pass for a reply: under `Silence`; if the frame was unasked and `is_event`
+  does not take it; if the frame began before the connection did; or if the part holds a whole frame
+  that passes `check`.
+- Noise that comes less than `gap` before an event or a banner is glued to it, and so hides it. A
+  banner is also hidden if the device reboots in the middle of an echo, or of a `Sized` frame that
+  has no `check`.
 """
 
 from __future__ import annotations
@@ -50,11 +60,12 @@ class Reader:
     def __init__(self, settings: Settings) -> None:
         self.cutter = cutter = cutter_for(settings.framing)
         self.echoes = Echoes()
-        self.backlog: Iterator[Piece | Echo | None] | None = None  # Arrived, and not handed on.
+        # What has arrived, and has yet to be handed on.
+        self.backlog: Iterator[Piece | Echo | None] | None = None
         self.deadline = inf  # When the unfinished frame will have been silent for long enough.
         self.heard_at = self.event_at = -inf
         self.began_at = -inf  # When the first byte of the unfinished frame came.
-        self.head_end = 0
+        self.head_end = 0  # The position at which the latest head ends.
         self.has_unasked = bool(settings.is_event or settings.is_reset)
         tests = (settings.is_reset, True), (settings.is_event, False)
         self._tests = [(test, is_banner) for test, is_banner in tests if test is not None]
@@ -74,7 +85,7 @@ class Reader:
         self.backlog = self._without_echoes(data) if may_echo else cutter.cut(data)
 
     def take_some(self, now: float) -> Iterator[Piece | Echo]:
-        """Only a part of the backlog, so that a flood cannot keep other tasks from running."""
+        """Yield a part of the backlog. A flood must not keep other tasks from running."""
         assert self.backlog is not None
         for count, piece in enumerate(self.backlog, 1):
             if piece is None:
@@ -98,7 +109,12 @@ class Reader:
                 self._is_at_echo = False
 
     def find_unasked(self, start: int, frame: bytes, now: float) -> Unasked | None:
-        """Banners go first: an event that a reboot has cut short still looks like that event."""
+        r"""The banner or event that this frame is, or that it ends with from one of its cut points.
+
+        Banners are tested first, since an event that a reboot has cut short still looks like one:
+
+            device   EVT t=2 ... gap ... BOOT\n        as a whole, this frame would pass `is_event`
+        """
         offsets = [0]
         if self.last_cut_point > start:
             offsets += [at - start for at in self._cut_points if start < at < start + len(frame)]
@@ -113,16 +129,21 @@ class Reader:
 
     @property
     def has_unfinished(self) -> bool:
-        """False during a backlog, since the cutter may then hold whole frames too."""
+        """True if a frame has begun and not ended.
+
+        It is False during a backlog, since the cutter may then hold whole frames too.
+        """
         self.cutter.recount()
         return self.cutter.start < self.cutter.end and (self.backlog is None or self._is_at_echo)
 
     @property
     def is_arriving(self) -> bool:
+        """True if a frame has begun, and no silence has been observed since its latest byte."""
         return self.cutter.start < self.cutter.end != self._silent_at
 
     @property
     def is_stalled(self) -> bool:
+        """True if a frame has begun, and a silence has been observed since its latest byte."""
         return self.cutter.start < self.cutter.end == self._silent_at
 
     @property
@@ -141,7 +162,10 @@ class Reader:
         self.backlog = self.cutter.after_silence()
 
     def look_past_false_start(self) -> None:
-        """The connection is ending, so there is no time for a silence, nor for a long search."""
+        """Search the unfinished frame for a good one now, as the connection is about to end.
+
+        The search stops where it would have paused to let other tasks run.
+        """
         self.backlog = takewhile(bool, self.cutter.after_silence())
 
     def set_head_aside(self) -> None:
@@ -149,11 +173,12 @@ class Reader:
         self.head_end = self.cutter.end
 
     def head_size(self, start: int, frame: bytes) -> int:
+        """How many of this frame's first bytes are a head, or 0 if it has none."""
         size = self.head_end - start
         return size if self.cutter.finds_ends and 0 < size < len(frame) else 0
 
     def drop_unfinished(self) -> tuple[int, bytes]:
-        """Returns where it began, and enough of it for a log."""
+        """Drop the unfinished frame. Returns its position, and enough of its bytes for a log."""
         cutter = self.cutter
         dropped = cutter.start, cutter.peek(cutter.start, 4096)
         cutter.drop_to(cutter.end)

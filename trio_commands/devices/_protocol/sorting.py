@@ -1,6 +1,7 @@
-"""The way of a frame from the reader to whoever gets it. The first rule that fits wins.
+"""Who gets each frame that the reader has cut. The first rule that fits wins.
 
-1. A prompt that an exchange waits for is cut off its front.
+1. If the frame starts with a prompt that an exchange waits for, the exchange gets the prompt. The
+   rest of the frame goes on to the next rule.
 2. A banner or an event, whole or from a cut point, goes to an exchange that claims it, or else to
    `device.events`.
 3. The oldest entry that wants the frame gets it as a reply. If none does and the frame has a head,
@@ -68,7 +69,10 @@ class Sorter:
             self._look_for_prompt(now)
 
     def put_off_doubt(self) -> bool:
-        """True if a frame's test is running. `require_resync` then waits until it is sorted."""
+        """Note a `require_resync` that a test of a frame has called. False if no test is running.
+
+        That frame is sorted first, and only then does the ledger doubt what follows.
+        """
         self._has_doubt = self._is_testing
         return self._has_doubt
 
@@ -82,7 +86,8 @@ class Sorter:
                 return
         self._is_testing = True
         try:
-            may_be_unasked = reader.has_unasked and not is_greeting  # Tested when it came.
+            # A greeting was tested when it came, and `is_event` sees no frame twice.
+            may_be_unasked = reader.has_unasked and not is_greeting
             if may_be_unasked and (unasked := reader.find_unasked(start, frame, now)):
                 self._deliver(start, frame, unasked, now)
             elif not self._offer(start, frame, now, is_event=False):
@@ -112,6 +117,7 @@ class Sorter:
         return entry is not None
 
     def _turn_away(self, start: int, frame: bytes, now: float) -> None:
+        """Offer an unwanted frame without its head, or keep it as a greeting, or discard it."""
         ledger, has_written = self._ledger, self._outbox.last_write is not None
         if head := self._reader.head_size(start, frame):
             ledger.discard(start, frame[:head], Fate.UNFINISHED)
@@ -155,6 +161,7 @@ class Sorter:
         return entry is not None
 
     def greet(self, listener: Entry, now: float) -> None:
+        """Sort the kept greeting again, now that a listener is there to take it."""
         for_on_connect = listener.request.is_from_on_connect
         for start, frame in self._link.take_greeting(for_on_connect=for_on_connect):
             self._sort(start, frame, now, is_greeting=True)
@@ -167,7 +174,7 @@ class Sorter:
     # The unfinished frame
 
     def has_head(self, entry: Entry) -> bool:
-        """Whether an unfinished frame that nothing explains would be glued to this reply."""
+        """True if this entry's reply would be glued to an unfinished event, or to noise."""
         return (
             entry.request.expects_reply
             and self._reader.has_unfinished
@@ -175,7 +182,12 @@ class Sorter:
         )
 
     def place_mark(self, entry: Entry) -> int:
-        """As a write begins, or its echo comes. A head that cannot be an event is dropped now."""
+        """The entry's mark: the position from which a frame can answer it.
+
+        This is called as its write begins or, with `echo`, when its echo comes. A stalled frame may
+        be in the way. If that could yet become an event or a late reply, it is kept as a head.
+        Otherwise it can only be noise, and is dropped.
+        """
         reader, cutter = self._reader, self._reader.cutter
         is_cut_point = cutter.start < cutter.end and (reader.is_stalled or self._settings.echo)
         if is_cut_point and self.has_head(entry):
@@ -190,12 +202,19 @@ class Sorter:
             self._ledger.discard(*self._reader.drop_unfinished(), Fate.UNFINISHED)
 
     def drop_half_a_reply(self) -> None:
-        """Half a lost reply must not spoil the next, if the framing cannot find its way past."""
+        """Drop a stalled frame, if the framing could not find the start of the next one behind it.
+
+        Under `Sized` with no `check`, half of a lost reply would be filled up with the next reply.
+        """
         if self._reader.cutter.can_be_shifted and self._reader.is_stalled:
             self.drop_unfinished()
 
     def drop_if_misaligned(self, timed_out: Entry) -> None:
-        """Bytes came while this request waited, and yet they made no reply and no event."""
+        """Drop the unfinished frame if bytes came while this request waited, and all were useless.
+
+        If they made no reply and no event, the cutter has probably lost track of where frames
+        start.
+        """
         reader, ledger, mark = self._reader, self._ledger, timed_out.mark
         has_discarded = ledger.last_discard is not None and ledger.last_discard[0] > mark
         has_heard = has_discarded or reader.cutter.start < mark < reader.cutter.end

@@ -58,7 +58,7 @@ class Sent(enum.Enum):
 
     NOTHING = enum.auto()
     PART = enum.auto()
-    ALL_OR_NOTHING = enum.auto()
+    ALL_OR_NOTHING = enum.auto()  # It may have arrived, but not in part, as with a datagram.
 
 
 class Fate(enum.Enum):
@@ -112,7 +112,7 @@ class Cancel(NamedTuple):
 
 
 class Unblock(NamedTuple):
-    """Requests for this tag need wait no longer."""
+    """The requests that wait for this tag should look again: they may now go, or fail at once."""
 
     tag: Hashable
 
