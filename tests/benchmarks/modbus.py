@@ -23,7 +23,7 @@ from trio_commands.devices import TCP, Serial, Sized, Tagged, open_device
 from trio_commands.modbus import open_modbus
 
 HAS_TMODBUS = sys.version_info >= (3, 12)
-CALLS = 1600  # In one round of a row that measures CPU time.
+CALLS = 800  # In one round of a row that measures CPU time.
 COILS, REGISTERS = [n % 3 == 0 for n in range(1968)], list(range(1000, 1123))
 
 
@@ -198,18 +198,18 @@ def on_peers(clients, work=read_registers, tasks=1):
 def throughput():
     with serving(servers.modbus_tcp, 0.005) as (port, _):
         peers = on_peers(tcp_peers(port), tasks=16)
-        runs = [(on_trio(partial(our_tcp, port, concurrency=16), tasks=16), 1600)]
+        runs = [(on_trio(partial(our_tcp, port, concurrency=16), tasks=16), 960)]
         # The others have one request in flight, so they take as long over fewer.
-        runs += [(peer, 1600 if name == "tmodbus, bare" else 112) for name, peer in peers.items()]
+        runs += [(peer, 960 if name == "tmodbus, bare" else 64) for name, peer in peers.items()]
         mine, *theirs = (1e6 / each for each in best_of(runs, clock=time.perf_counter))
     for name, rate in zip(peers, theirs, strict=True):
         show("modbus, 16 tasks, 5 ms round trip", name, mine / rate, mine, rate, "reads a second")
 
 
-def loopback(title, work=read_registers, tasks=1, size=CALLS):
+def loopback(title, work=read_registers, tasks=1):
     with serving(servers.modbus_tcp, 0) as (port, _):
         mine = on_trio(partial(our_tcp, port, concurrency=tasks), work, tasks)
-        show_cpu(f"modbus, {title}", size, mine, on_peers(tcp_peers(port), work, tasks))
+        show_cpu(f"modbus, {title}", CALLS, mine, on_peers(tcp_peers(port), work, tasks))
 
 
 def over_tcp(mode, server):
@@ -291,8 +291,8 @@ ROWS = {
     "tcp": partial(loopback, "one task"),
     "registers": partial(loopback, "125 registers", partial(read_registers, count=125)),
     "loopback": partial(loopback, "16 tasks", tasks=16),
-    "read_coils": partial(loopback, "read 2,000 coils", read_coils, size=800),
-    "write_coils": partial(loopback, "write 1,968 coils", write_coils, size=800),
+    "read_coils": partial(loopback, "read 2,000 coils", read_coils),
+    "write_coils": partial(loopback, "write 1,968 coils", write_coils),
     "write_registers": partial(loopback, "write 123 registers", write_registers),
     "rtu": partial(over_tcp, "rtu", servers.rtu_over_tcp),
     "ascii": partial(over_tcp, "ascii", servers.ascii_over_tcp),
