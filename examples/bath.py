@@ -7,8 +7,8 @@ mode. Checked against the Julabo driver of dvg-devices 1.8, which cites the manu
 """
 
 import sys
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Unpack
 
 import trio
@@ -45,21 +45,20 @@ class Bath:
         await self.device.send(b"OUT_MODE_05 0", **options)
 
 
-async def heater_off(device: Device) -> None:
+async def heater_off(bath: Bath) -> None:
     """The command may be lost on its way. After a `CommandError`, `on_close` is run again."""
-    await (bath := Bath(device)).turn_off()
+    await bath.turn_off()
     if await bath.is_on():
         raise CommandError("the bath is still heating: is it in remote mode?")
 
 
-@asynccontextmanager
-async def open_bath(
+def open_bath(
     connect: Connect,
     *,
     watchdog: float = 1,
-    on_connect: Callable[[Device], object] | None = None,
+    on_connect: Callable[[Bath], object] | None = None,
     **options: Unpack[DeviceOptions],
-) -> AsyncIterator[Bath]:
+) -> AbstractAsyncContextManager[Bath]:
     """The keywords go to `open_device`.
 
     At the end "heater off" is written and read back, even if the bath is halted or out of step.
@@ -67,16 +66,16 @@ async def open_bath(
     temperature too.
     """
     options.setdefault("delay_before_next", 0.25)  # The manual's pause between commands.
-    async with open_device(
+    return open_device(
         connect,
         LINES,
         watchdog=watchdog,
         resync=AwaitReply(lost_after=2),  # An unknown command is answered with silence.
+        driver=Bath,
         on_connect=on_connect,
         on_close=heater_off,
         **options,
-    ) as device:
-        yield Bath(device)
+    )
 
 
 async def main(target: float) -> None:

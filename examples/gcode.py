@@ -145,7 +145,7 @@ class Grbl:
         self.device.processor.halt(reason)
         self.device.processor.cancel_all()  # An `unlock` that is under way must not undo this.
         with trio.CancelScope(shield=True):
-            await soft_reset(self.device)
+            await soft_reset(self)
 
     async def unlock(self) -> None:
         """Your word that it is safe to move again. If this raises, the halt stays."""
@@ -164,8 +164,8 @@ class Grbl:
                     report(message.decode("latin-1"))
 
 
-async def soft_reset(device: Device) -> None:
-    await device.send_now(SOFT_RESET, raw=True)
+async def soft_reset(grbl: Grbl) -> None:
+    await grbl.device.send_now(SOFT_RESET, raw=True)
 
 
 @asynccontextmanager
@@ -180,13 +180,14 @@ async def open_grbl(
         watchdog=watchdog,
         is_event=lambda line: not is_acknowledgement(line),
         is_reset=is_banner,
+        driver=Grbl,
         on_close=soft_reset,
         **options,
-    ) as device:
+    ) as grbl:
         with trio.move_on_after(BOOT_TIME):  # Opening the port restarts most boards, but not all.
-            while not is_banner(await device.events.receive()):
+            while not is_banner(await grbl.device.events.receive()):
                 pass
-        yield Grbl(device)
+        yield grbl
 
 
 async def main() -> None:

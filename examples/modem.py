@@ -8,8 +8,7 @@ modem's storage, as they do from the factory, and not straight to the port.
 """
 
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Unpack
 
 import trio
@@ -153,39 +152,37 @@ class Modem:
             raise
 
 
-async def set_up(device: Device) -> None:
-    async with device.exchange(watchdog=2) as x:
+async def set_up(modem: Modem) -> None:
+    async with modem.device.exchange(watchdog=2) as x:
         await x.send(ESCAPE, raw=True)
         with trio.move_on_after(0.5):  # It answers only if it was left at its prompt.
             await x.receive()
         x.done()
-    modem = Modem(device)
     # Better than `echo=True`: this works whichever way the last program left the modem.
     await modem.command(b"ATE0")
     with suppress(ModemError):  # Some modems refuse even this while the SIM is locked.
         await modem.command(b"AT+CMEE=1")  # Errors with a number.
 
 
-@asynccontextmanager
-async def open_modem(
+def open_modem(
     connect: Connect, *, watchdog: float = 2, **options: Unpack[DeviceOptions]
-) -> AsyncIterator[Modem]:
+) -> AbstractAsyncContextManager[Modem]:
     """`watchdog` and `options` go to `open_device`.
 
     If the SIM wants its PIN, send `AT+CPIN="1234"` yourself, and again after each `BOOT_BANNER`.
     That is no part of `set_up`, which is retried, since three wrong PINs block the SIM.
     """
-    async with open_device(
+    return open_device(
         connect,
         LINES,
         watchdog=watchdog,
         resync=AwaitReply(lost_after=5),
         is_event=is_unsolicited,
         is_reset=lambda line: line == BOOT_BANNER,
+        driver=Modem,
         on_connect=set_up,
         **options,
-    ) as device:
-        yield Modem(device)
+    )
 
 
 async def main() -> None:

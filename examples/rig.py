@@ -98,12 +98,11 @@ async def open_rig(to_bath: Connect, to_plc: Connect) -> AsyncIterator[Rig]:
         [percent] = await rig.plc.read_holding_registers(PUMP, 1)
         return percent
 
-    async def catch_up(link: Device | Bus) -> None:
+    async def catch_up(link: Bath | Bus) -> None:
         """A device that was offline when it was to be switched off must not come back on."""
-        device = link.device if isinstance(link, Bus) else link
-        if device.processor.statistics().halted or device in unsafe:
-            await (pump_off(link) if isinstance(link, Bus) else Bath(link).turn_off())
-            unsafe.pop(device, None)
+        if link.device.processor.statistics().halted or link.device in unsafe:
+            await (pump_off(link) if isinstance(link, Bus) else link.turn_off())
+            unsafe.pop(link.device, None)
 
     unsafe: dict[Device, str] = {}
     async with open_all(  # Side by side, so that a dead device does not delay the other's end.

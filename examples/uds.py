@@ -9,8 +9,7 @@ session by itself.
 
 import logging
 import struct
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from math import inf
 from typing import Unpack
 
@@ -199,18 +198,17 @@ class Ecu:
         return doip(DIAGNOSTIC, OUR_ADDRESS + self.address.to_bytes(2) + message)
 
 
-async def activate_routing(device: Device) -> None:
-    response = await device.request(doip(ROUTING_REQUEST, OUR_ADDRESS + bytes(5)))
+async def activate_routing(ecu: Ecu) -> None:
+    response = await ecu.device.request(doip(ROUTING_REQUEST, OUR_ADDRESS + bytes(5)))
     if kind_of(response) in NACKS:
         raise ConnectionRefusedError(describe_nack(response))
     if (code := response[12]) != ROUTING_GRANTED:
         raise ConnectionRefusedError(f"routing was denied with code {code:#04x}")
 
 
-@asynccontextmanager
-async def open_ecu(
+def open_ecu(
     connect: Connect, address: int, *, watchdog: float = 1, **options: Unpack[DeviceOptions]
-) -> AsyncIterator[Ecu]:
+) -> AbstractAsyncContextManager[Ecu]:
     """`address` is the ECU's own, not a group's. `watchdog` and `options` go to `open_device`."""
     timing = Timing(watchdog)
 
@@ -219,16 +217,16 @@ async def open_ecu(
         timing.note(response_in(frame, address))
         return kind_of(frame) not in (ROUTING_RESPONSE, *NACKS)
 
-    async with open_device(
+    return open_device(
         connect,
         DOIP,
         watchdog=watchdog,
         resync=AwaitReply(lost_after=5),
         is_event=is_event,
+        driver=lambda device: Ecu(device, address, timing),
         on_connect=activate_routing,
         **options,
-    ) as device:
-        yield Ecu(device, address, timing)
+    )
 
 
 async def main() -> None:
