@@ -92,8 +92,11 @@ def test_sigterm_at_any_moment_leaves_the_heater_off(kind):
             ) as child:
                 try:
                     received = []
+                    losses = random.Random(
+                        chance.random()
+                    )  # Its own, or it would shift the delays.
                     peer = threading.Thread(
-                        target=serve, args=(server.accept()[0], received, chance)
+                        target=serve, args=(server.accept()[0], received, losses)
                     )
                     peer.start()
                     while not received and child.poll() is None:

@@ -34,15 +34,15 @@ class Heater(socketserver.StreamRequestHandler):
         with suppress(ConnectionError):
             for line in self.rfile:
                 self.server.received.append(line.strip())
-                if line != b"OFF\n" and random.random() > 0.01:
+                if line != b"OFF\n" and self.server.chance.random() > 0.01:
                     self.wfile.write(b"EVT\nre:" + line)
 
 
 @contextmanager
-def heater():
+def heater(seed):
     """Leaving the block waits until all that was sent has been read."""
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Heater) as server:
-        server.received = []
+        server.received, server.chance = [], random.Random(seed)
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
             yield server
@@ -52,14 +52,14 @@ def heater():
 
 def interrupt(signal_number, run):
     """Returns the program's exit status, its errors, and what the heater received."""
-    with heater() as server:
+    with heater(run) as server:
         arguments = str(server.server_address[1]), ("one", "many")[run % 2]
         command = [sys.executable, "-m", "tests.devices.heater", *arguments]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(command, cwd=ROOT, text=True, **pipes) as child:
             try:
                 assert child.stdout.readline() == "on\n"
-                time.sleep(random.uniform(0, 0.15))
+                time.sleep(random.Random(run).uniform(0, 0.15))
                 child.send_signal(signal_number)
                 _, errors = child.communicate(timeout=25)
             finally:

@@ -1,6 +1,7 @@
 """Real programs in child processes, and a heater on 127.0.0.1 that notes all that it is told."""
 
 import os
+import random
 import signal
 import socketserver
 import subprocess
@@ -16,6 +17,7 @@ from tests.helpers import ROOT
 
 PATIENT = 60
 RUNS = range(int(os.environ.get("SIGNAL_RUNS", "1")))
+long = pytest.mark.long
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 
 PRELUDE = """
@@ -79,6 +81,12 @@ KINDS = {
 }
 
 
+def kinds(*quick):
+    """A test of every kind of program. Only those that are named are in the default suite."""
+    cases = [pytest.param(kind, marks=() if kind in quick else long) for kind in KINDS]
+    return pytest.mark.parametrize("kind", cases)
+
+
 def until(condition):
     deadline = time.monotonic() + PATIENT
     while not condition():
@@ -102,20 +110,33 @@ class _Heater(socketserver.StreamRequestHandler):
 
 
 class Bench(socketserver.ThreadingTCPServer):
-    def __init__(self):
+    def __init__(self, seed):
         super().__init__(("127.0.0.1", 0), _Heater)
+        self.chance = random.Random(seed)
         self.heard, self.released, self.children = [], threading.Event(), []
         self.release = self.released.set
         self.prelude = f"PORT = {self.server_address[1]}{PRELUDE}"
 
-    def start(self, *parts, through=(), **options):
+    def start(self, *parts, through=(), file=None, **options):
+        """Give a `file` to a program that must be able to import itself."""
         program = self.prelude + "\n".join(map(dedent, parts))
+        if file is not None:
+            file.write_text(program)
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        options = {**pipes, "preexec_fn": default_signals, **options}
-        command = [*through, sys.executable, "-c", program]
-        self.child = subprocess.Popen(command, cwd=ROOT, text=True, **options)
+        options = {
+            **pipes,
+            "preexec_fn": default_signals if os.name == "posix" else None,
+            **options,
+        }
+        command = [*through, sys.executable, *(["-c", program] if file is None else [file])]
+        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        self.child = subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **options)
         self.children.append(self.child)
         return self.child
+
+    def dawdle(self, at_most):
+        """The delays depend on the name of the test alone, so that a failure can be replayed."""
+        time.sleep(self.chance.uniform(0, at_most))
 
     def hears(self, *lines):
         until(lambda: set(lines) <= set(self.heard) or self.child.poll() is not None)
@@ -129,13 +150,16 @@ class Bench(socketserver.ThreadingTCPServer):
 
 def default_signals():
     """The tests may themselves run under nohup, or as a background job."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # SIGQUIT would leave a core file.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
 
 
 @contextmanager
-def open_bench():
-    with Bench() as bench:
+def open_bench(seed=0):
+    with Bench(seed) as bench:
         threading.Thread(target=bench.serve_forever, args=[0.005]).start()
         try:
             yield bench

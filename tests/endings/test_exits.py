@@ -1,14 +1,12 @@
 """Ctrl-C, uncaught errors and notebooks, in real processes. `SIGNAL_RUNS=100` runs more storms."""
 
-import random
 import signal
 import threading
 import time
 
 import pytest
 
-from tests.endings.bench import KINDS, PATIENT, RUNS, posix_only, until
-from tests.helpers import ROOT
+from tests.endings.bench import KINDS, RUNS, posix_only, until
 
 pytestmark = posix_only
 SLOW_TO_CLOSE = 'opening, work = lambda: heater(says(b"HOLD", b"OFF")), says(b"ON")'
@@ -23,23 +21,23 @@ CHAIN = """
 """
 
 
-def storm(child, seconds):
+def storm(bench, seconds):
     ends_at = time.monotonic() + seconds
     while time.monotonic() < ends_at:
-        child.send_signal(signal.SIGINT)
-        time.sleep(random.uniform(0, 0.002))
+        bench.child.send_signal(signal.SIGINT)
+        bench.dawdle(0.002)
 
 
 @pytest.mark.parametrize("run", RUNS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_number_of_ctrl_cs_stops_on_close(bench, kind, run):
-    child = bench.start(SLOW_TO_CLOSE, KINDS[kind])
+    bench.start(SLOW_TO_CLOSE, KINDS[kind])
     bench.hears("ON")
-    storm(child, 0.1)
+    storm(bench, 0.1)
     bench.hears("HOLD")
-    storm(child, 0.1)
+    storm(bench, 0.1)
     bench.release()
-    storm(child, 0.02)
+    storm(bench, 0.02)
     assert bench.status() != 0
     assert bench.heard[-2:] == ["HOLD", "OFF"]
 
@@ -63,11 +61,11 @@ def test_ctrl_c_at_the_interpreters_exit_stops_no_threads_on_close(bench, run):
         for name in (b"a", b"b"):
             ProcessorThread().enter(heater(says(b"HOLD", b"OFF " + name)))
     """
-    child = bench.start(program)
+    bench.start(program)
     bench.hears("HOLD")
-    storm(child, 0.1)
+    storm(bench, 0.1)
     bench.release()
-    storm(child, 0.1)
+    storm(bench, 0.1)
     bench.status()
     assert bench.heard == ["HOLD", "OFF b", "HOLD", "OFF a"]
 
@@ -99,33 +97,19 @@ def test_at_an_ordinary_exit_a_chain_is_stopped_but_a_device_finishes_its_queue(
     assert (bench.status(), bench.errors, bench.heard[-2:]) == (0, "", ["last", "OFF"])
 
 
-def test_a_notebook_restarts_while_another_instrument_is_off(bench, monkeypatch, tmp_path):
+def test_a_notebook_restarts_while_another_instrument_is_off(bench, notebook):
     """Jupyter asks the kernel to exit, then sends SIGTERM, and after as long again SIGKILL."""
 
     def release_once_off():
         until(lambda: "OFF" in bench.heard)
         bench.release()
 
-    manager = pytest.importorskip("jupyter_client.manager")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    cells = [
+    kernel = notebook(
         bench.prelude,
         "thread = ProcessorThread()\nbath = thread.enter(heater())",
         "thread.enter(heater(says(b'HOLD')))",
         "await thread.acall(bath.request, b'ON')",
-    ]
-    kernel = manager.KernelManager(connection_file=str(tmp_path / "kernel.json"), ip="127.0.0.1")
-    kernel.start_kernel(cwd=tmp_path)
-    client = kernel.blocking_client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(PATIENT)
-        for cell in cells:
-            assert client.execute_interactive(cell, timeout=PATIENT)["content"]["status"] == "ok"
-        threading.Thread(target=release_once_off).start()
-        kernel.shutdown_kernel(restart=True)  # The first half of a restart.
-    finally:
-        client.stop_channels()
-        kernel.shutdown_kernel(now=True)
+    )
+    threading.Thread(target=release_once_off).start()
+    kernel.shutdown_kernel(restart=True)  # The first half of a restart.
     assert sorted(bench.heard) == ["HOLD", "OFF", "ON"]

@@ -1,7 +1,6 @@
 """SIGTERM and SIGHUP, in real processes. `SIGNAL_RUNS=100` tries more moments."""
 
 import os
-import random
 import shutil
 import signal
 import subprocess
@@ -35,7 +34,7 @@ HEATS_ONCE = """
 def test_a_busy_program_switches_off_and_then_dies_of_the_signal(bench, kind, run):
     child, number = bench.start(HEATS, KINDS[kind]), (SIGTERM, SIGHUP)[(run + len(kind)) % 2]
     bench.hears("ON")
-    time.sleep(random.uniform(0, 0.02))
+    bench.dawdle(0.02)
     child.send_signal(number)
     assert bench.status() == -number
     assert bench.heard[-1] == "OFF" and bench.heard.count("OFF") == 1

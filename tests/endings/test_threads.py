@@ -44,8 +44,8 @@ def thing(left):
     return thing
 
 
-def device():
-    return fake_device(FakeDevice(echoing, LINES), gap=0, watchdog=PATIENT)
+def device(**options):
+    return fake_device(FakeDevice(echoing, LINES), gap=0, watchdog=PATIENT, **options)
 
 
 def in_a_thread(fn, *args, daemon):
@@ -122,6 +122,15 @@ def test_a_device_that_is_used_from_the_wrong_loop_recommends_call_or_acall(thre
         asyncio.run(thread.enter(device()).request(b"a"))
 
 
+def test_a_hook_that_uses_call_is_told_to_await_instead(thread):
+    def off(meter):
+        thread.call(meter.send, b"OFF")
+
+    with pytest.raises(RuntimeError, match="`async def`, and `await`"):
+        with thread.open(device(on_close=off)):
+            pass
+
+
 # thread.open
 
 
@@ -173,6 +182,13 @@ def test_a_block_is_used_once_and_not_after_the_shutdown(thread, thing):
         pass
 
 
+def test_a_block_that_is_left_on_its_own_loop_says_so_and_still_closes(thread, thing, left):
+    (block := thread.open(thing("a"))).__enter__()
+    with pytest.raises(RuntimeError, match="leave it on another thread"):
+        thread.call(block.__exit__, None, None, None)
+    until(lambda: left == ["a"])
+
+
 def test_in_asyncio_a_block_blocks_no_loop(thread, thing, left):
     async def main():
         async def needs_the_loop():
@@ -219,7 +235,7 @@ def test_acall_loses_no_value_to_a_timeout(thread, limit):
     async def produce():
         async with sending:
             for number in numbers:
-                await trio.sleep(random.uniform(0, 0.002))
+                await trio.sleep(chance.uniform(0, 0.002))
                 await sending.send(number)
 
     async def main():
@@ -228,7 +244,7 @@ def test_acall_loses_no_value_to_a_timeout(thread, limit):
                 with suppress(TimeoutError):
                     got.append(await limit(thread.acall(receiving.receive), 0.001))
 
-    numbers, got = list(range(150 * len(RUNS))), []
+    numbers, got, chance = list(range(150 * len(RUNS))), [], random.Random(0)
     sending, receiving = trio.open_memory_channel(len(numbers))
     thread.call(thread.enter(trio_nursery()).start_soon, produce)
     asyncio.run(main())

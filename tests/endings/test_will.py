@@ -21,12 +21,11 @@ from types import SimpleNamespace
 import pytest
 import trio
 
-from tests.endings.bench import PATIENT, posix_only, until
+from tests.endings.bench import PATIENT, long, posix_only, until
 from tests.helpers import ROOT
 from trio_commands import ProcessorThread, _will, last_will
 from trio_commands.devices import TCP, Serial
 
-long = pytest.mark.long
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="relies on Linux")
 
 # The program says OFF, and its will says SAFE.
@@ -166,28 +165,15 @@ def test_the_manuals_program_switches_off_after_sigkill(tmp_path):
 
 @posix_only
 @long
-def test_a_notebooks_will_outlives_its_kernel(bench, monkeypatch, tmp_path):
+def test_a_notebooks_will_outlives_its_kernel(bench, notebook):
     """Jupyter's forced shutdown sends SIGKILL to the kernel's whole process group."""
-    manager = pytest.importorskip("jupyter_client.manager")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
-    cells = [
+    kernel = notebook(
         bench.prelude + dedent(WILL),
         "will = last_will(make_safe)",
         "thread = ProcessorThread()\nbath = thread.enter(heater())",
         "await thread.acall(bath.request, b'ON')",
-    ]
-    kernel = manager.KernelManager(connection_file=str(tmp_path / "kernel.json"), ip="127.0.0.1")
-    kernel.start_kernel(cwd=tmp_path)
-    client = kernel.blocking_client()
-    try:
-        client.start_channels()
-        client.wait_for_ready(PATIENT)
-        for cell in cells:
-            assert client.execute_interactive(cell, timeout=PATIENT)["content"]["status"] == "ok"
-    finally:
-        client.stop_channels()
-        kernel.shutdown_kernel(now=True)
+    )
+    kernel.shutdown_kernel(now=True)
     until(lambda: bench.heard == ["ON", "SAFE"])
 
 

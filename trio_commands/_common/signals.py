@@ -60,7 +60,7 @@ class Guard:
         self._wards: set[Ward] = set()
         self._claims: set[object] = set()  # The wards with `on_close`, and each `ProcessorThread`.
         self._deadline = 0.0  # When to stop waiting for the devices.
-        self._is_time_to_die = self._has_unwound = self._is_forked = False
+        self._is_time_to_die = self._has_handled = self._is_forked = False
         self._fork = threading.local()
 
     # Who needs the signals
@@ -106,30 +106,31 @@ class Guard:
 
     # The ending
 
+    @trio.lowlevel.enable_ki_protection
     def _handle(self, number: int, _frame: object) -> None:
-        number = self._begin(number)
+        """A second signal can land in here. If that raised, the ending would never begin."""
+        is_first, self._has_handled = not self._has_handled, True
+        if is_first and self.signal is None:
+            with ctrl_c_noted([]):
+                self._begin(number)
         if self._is_time_to_die:
-            signal.signal(number, signal.SIG_DFL)
+            signal.signal(number := self.signal or number, signal.SIG_DFL)
             signal.raise_signal(number)
             os._exit(128 + number)  # Process 1 of a container ignores its own signals.
-        has_unwound, self._has_unwound = self._has_unwound, True
-        if not (has_unwound or trio.lowlevel.in_trio_run()) and threading.main_thread().is_alive():
+        if is_first and not trio.lowlevel.in_trio_run() and threading.main_thread().is_alive():
             raise SystemExit(128 + number)
 
-    def _begin(self, number: int) -> int:
-        """Returns the signal that is ending the program. Any later one changes nothing."""
-        if self.signal is None:
-            self.signal, wards = number, list(self._wards)
-            self._is_time_to_die = not any(ward.has_on_close for ward in wards)
-            if not self._is_time_to_die:
-                self._deadline = time.monotonic() + max(ward.seconds_to_end for ward in wards)
-                silence_dead_outputs()
-                hide_expected_tracebacks()
-                for ward in wards:
-                    with suppress(trio.RunFinishedError):
-                        ward.token.run_sync_soon(ward.make_safe)
-                _start_from_handler(threading.Thread(target=self._see_it_through, daemon=False))
-        return self.signal
+    def _begin(self, number: int) -> None:
+        silence_dead_outputs()
+        hide_expected_tracebacks()  # First, since other threads get `Halted` from the next line on.
+        self.signal, wards = number, list(self._wards)
+        self._is_time_to_die = not any(ward.has_on_close for ward in wards)
+        if not self._is_time_to_die:
+            self._deadline = time.monotonic() + max(ward.seconds_to_end for ward in wards)
+            for ward in wards:
+                with suppress(trio.RunFinishedError):
+                    ward.token.run_sync_soon(ward.make_safe)
+            _start_from_handler(threading.Thread(target=self._see_it_through, daemon=False))
 
     def _see_it_through(self) -> None:
         """This thread is no daemon, so it also keeps the interpreter from exiting by itself."""
@@ -163,11 +164,13 @@ class Guard:
     def on_console_event(self, event: int) -> bool:
         """Windows calls this on a new thread. Once the console has closed, returning kills us."""
         if sys.platform == "win32" and signal.getsignal(signal.SIGBREAK) == self._handle:
-            if event in (signal.CTRL_BREAK_EVENT, CONSOLE_CLOSED):
+            if event in (signal.CTRL_BREAK_EVENT, CONSOLE_CLOSED) and self.signal is None:
                 self._begin(signal.SIGBREAK)  # SIGBREAK does not wake a main thread that waits.
             if event == CONSOLE_CLOSED and not self._is_time_to_die:
                 signal.raise_signal(signal.SIGBREAK)
-                time.sleep(TIME_TO_UNWIND)
+                for _ in range(5):  # Windows kills us in 5 s, before the usual flush may be due.
+                    time.sleep(1)
+                    flush_files()
         return False
 
     def has_stopped(self, error: BaseException | None) -> bool:
@@ -186,7 +189,7 @@ class Guard:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._fork.mask)
 
     def after_fork_in_child(self) -> None:
-        self.signal, self._has_unwound, self._is_forked = None, False, True
+        self.signal, self._has_handled, self._is_forked = None, False, True
         self._wards.clear()
         self._claims.clear()
         self.update_handlers()

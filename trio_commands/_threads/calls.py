@@ -12,7 +12,8 @@ from weakref import WeakSet
 import outcome
 import trio
 
-from trio_commands._common.errors import is_cancellation
+from trio_commands._common.errors import Halted, is_cancellation
+from trio_commands._common.signals import guard
 from trio_commands._common.trio_thread import TrioThread
 from trio_commands._processor.rules.job import logger
 
@@ -76,9 +77,10 @@ class Call:
             self._on_finish()
 
     def refuse(self, why: str = SHUT_DOWN) -> None:
+        """After a signal the error is `Halted`, which ends the caller's thread in silence."""
         if self.result is None:
             self._was_refused = True
-            self.finish(outcome.Error(RuntimeError(why)))
+            self.finish(outcome.Error(RuntimeError(why) if guard.signal is None else Halted(why)))
 
     def cancel(self, cause: BaseException) -> None:
         if not self.has_arrived:  # Ctrl-C came before it was sent.

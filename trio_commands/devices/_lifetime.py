@@ -207,7 +207,7 @@ class Lifetime:
 
     def _note_signal(self) -> None:
         self._connector.wait_for_no_owed_reply()
-        if self.ending.stage < FLUSHING:
+        if self.ending.signal is not None and self.ending.stage < FLUSHING:
             self._services.start_soon(self._end_by_signal, name="signal")
 
     @enable_ki_protection

@@ -52,8 +52,8 @@ class Ending:
         self.longest_run = max(close_within, functions * self.least_first_run if functions else 0)
         self.seconds_in_all = LONGEST_WAIT_TO_START + self.longest_run + SLACK
         self.began_at = inf  # When it reached SWITCHING_OFF.
-        # An `on_close` may open a device after the signal, and the signal then leaves that alone.
-        self._is_exempt = guard.signal is not None and inside_on_close.get() is not None
+        # A signal leaves alone a device that an `on_close` has opened, and that it will close.
+        self._is_exempt = inside_on_close.get() is not None
 
     @property
     def signal(self) -> int | None:

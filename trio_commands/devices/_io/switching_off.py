@@ -186,9 +186,10 @@ class SwitchOff:
             function.error = CommandTimeoutError(f"{label}on_close used up its {seconds:.3g} s")
 
     def _is_ready_for(self, function: _Function) -> bool:
-        return self._core.is_usable and self._core.ledger.lanes.keys().isdisjoint(
-            function.owing_tags
-        )
+        """A write that XOFF holds up would make each new run time out behind it."""
+        core = self._core
+        is_free = core.is_usable and not core.outbox.writing
+        return is_free and core.ledger.lanes.keys().isdisjoint(function.owing_tags)
 
     async def _call(self, function: _Function) -> Exception | None:
         """Start it again at once after what is no fault of the device, and count no run for that.
