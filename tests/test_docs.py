@@ -3,6 +3,8 @@
 import importlib
 import os
 import re
+import signal
+import sys
 
 import pytest
 import trio
@@ -11,8 +13,8 @@ from trio.testing import MockClock
 from simulators import HOST, free_port, julabo_bath, modbus_server
 from tests.helpers import ROOT, python
 from trio_commands._processor.rules.state import TRANSITIONS
-from trio_commands.devices import TCP
-from trio_commands.scpi import open_instrument
+from trio_commands.devices import TCP, Delimited
+from trio_commands.testing import FakeDevice
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -20,8 +22,10 @@ BLOCK = re.compile(r"```python\n(.*?)```(?:\s*```text\n(.*?)```)?", re.S)
 WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
 
 
-@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
-def test_the_code_prints_what_the_page_says(page, capsys, monkeypatch):
+@pytest.mark.parametrize("page", WITH_CODE[1:], ids=lambda page: page.name)
+def test_the_code_prints_what_the_page_says(page, capsys, monkeypatch, request):
+    if page.name == "tutorial.md":
+        request.getfixturevalue("caplog")  # It says that a timeout is logged.
     if page.name not in ("embedding.md", "scpi.md"):  # Threads need real time.
         run = trio.run
         monkeypatch.setattr(
@@ -33,31 +37,63 @@ def test_the_code_prints_what_the_page_says(page, capsys, monkeypatch):
         assert capsys.readouterr().out.strip() == output.strip()
 
 
-def readme_names():
-    names = {"__name__": "manual"}
-    for code, output in BLOCK.findall((ROOT / "README.md").read_text("utf-8")):
-        if not output:
-            exec(code, names)
-    return names
+README = PAGES[0].read_text("utf-8")
+*PROGRAMS, (PROTOCOLS, _) = BLOCK.findall(README)
+
+
+@pytest.mark.parametrize("number", range(4))
+def test_each_program_of_the_readme_runs_as_it_stands(number, tmp_path):
+    code, output = PROGRAMS[number]
+    (tmp_path / "example.py").write_text(code)
+    result = python("example.py", cwd=tmp_path)
+    assert (result.stdout, result.returncode) == (output, int(not output)), result.stderr
+    if not output:  # Which of several small failures is told varies, but all end in this way.
+        first, *_, last = re.search(r"```pytb\n(.*?)\n```", README, re.S)[1].splitlines()
+        assert first in result.stderr and last.partition(" interrupted ")[2] in result.stderr
 
 
 @pytest.mark.real_time
 async def test_the_readme_reads_a_real_modbus_server(capsys):
+    exec(PROTOCOLS, names := {})
     async with modbus_server() as port:
-        await readme_names()["read_the_plc"](TCP(HOST, port))
+        await names["read_the_plc"](TCP(HOST, port))
     assert capsys.readouterr().out == "[0, 1]\n"
 
 
-def test_the_readmes_test_passes_and_fails_without_on_close(capsys):
-    names = readme_names()
-    names["test_the_output_ends_off"]()
-    assert "[0.001]\n" in capsys.readouterr().out
-    names["open_instrument"] = lambda address, on_close: open_instrument(address)
+async def test_the_readme_measures_and_switches_off(capsys):
+    exec(PROTOCOLS, names := {})
+    smu = FakeDevice({b"*IDN?": b"ACME,SMU", b"MEAS:CURR?": b"1E-3"}.get, Delimited(b"\n"))
+    await names["measure"](smu.connect)
+    assert (capsys.readouterr().out, smu.received[-1]) == ("[0.001]\n", b"OUTP OFF")
+
+
+def test_the_tutorials_test_passes_and_fails_without_the_chain():
+    code = "\n".join(code for code, _ in BLOCK.findall((DOCS / "tutorial.md").read_text("utf-8")))
+    code = re.sub(r"(?m)^trio\.run.*", "", code).replace(
+        "(scenario)", "(scenario, seed=0, runs=80)"
+    )
+    exec(code, names := {})
+    names["test_no_money_is_lost"]()
+    exec(code.replace("safe_transfer.command(order)", 'transfer, bank, "rent", "food", 50'), names)
     with pytest.raises(AssertionError):
-        names["test_the_output_ends_off"]()
+        names["test_no_money_is_lost"]()
 
 
-def test_the_tutorial_heats_a_real_bath_and_then_tests_its_recording(
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send SIGTERM")
+@pytest.mark.real_time
+async def test_the_service_stops_at_sigterm():
+    exec(
+        BLOCK.findall((DOCS / "trio-application.md").read_text("utf-8"))[-1][0],
+        names := {"trio": trio},
+    )
+    async with trio.open_nursery() as service:
+        service.start_soon(names["serve"])
+        await trio.testing.wait_all_tasks_blocked()
+        assert signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL
+        signal.raise_signal(signal.SIGTERM)
+
+
+def test_the_second_tutorial_heats_a_real_bath_and_then_tests_its_recording(
     capsys, caplog, monkeypatch, tmp_path
 ):
     async def with_the_simulator():
@@ -69,7 +105,7 @@ def test_the_tutorial_heats_a_real_bath_and_then_tests_its_recording(
                 assert await bath.request(b"IN_MODE_05") == b"0"
 
     names = {}
-    for code, _ in BLOCK.findall((DOCS / "tutorial.md").read_text("utf-8")):
+    for code, _ in BLOCK.findall((DOCS / "device-tutorial.md").read_text("utf-8")):
         exec(code, names)
     monkeypatch.chdir(tmp_path)
     trio.run(with_the_simulator)
