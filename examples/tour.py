@@ -17,8 +17,8 @@ from trio_commands.devices import TCP
 from trio_commands.modbus import Unit, open_modbus
 from trio_commands.tracing import Timeline
 
-SPEED, IS_AT_SPEED = 10, 0  # Registers. The second stays 0, since no pump is really there.
-WATCHDOG = 1.5
+SPEED, IS_AT_SPEED = 950, 0  # Registers. The second stays 0, since no pump is really there.
+WATCHDOG = 2
 INTRODUCTION = f"""\
 A processor runs jobs one at a time, each under a watchdog of {WATCHDOG} s. Three are queued here.
 The second is a chain of steps, and one step will hang. That is on purpose: see the watchdog
@@ -84,7 +84,7 @@ async def main(page: str | None) -> None:
         processor.add_listener(announce)
         with Timeline(wire=True).record(processor, bus.device.processor) as timeline:
             await processor.enqueue(read_speed, plc, name="check")
-            await processor.enqueue(speed_up(plc).command({"speed": 900}))
+            await processor.enqueue(speed_up(plc).command({"speed": 1400}))
             await processor.enqueue(read_speed, plc, name="check again")
             await processor.wait_idle()
     print(f"\nThis is what ran, in seconds:\n\n{timeline}")
