@@ -69,9 +69,8 @@ async def test_the_readme_measures_and_switches_off(capsys):
 
 def test_the_tutorials_test_passes_and_fails_without_the_chain():
     code = "\n".join(code for code, _ in BLOCK.findall((DOCS / "tutorial.md").read_text("utf-8")))
-    code = re.sub(r"(?m)^trio\.run.*", "", code).replace(
-        "(scenario)", "(scenario, seed=0, runs=80)"
-    )
+    code = re.sub(r"(?m)^trio\.run.*", "", code)
+    code = code.replace("(scenario)", "(scenario, seed=0, runs=80)")
     exec(code, names := {})
     names["test_no_money_is_lost"]()
     exec(code.replace("safe_transfer.command(order)", 'transfer, bank, "rent", "food", 50'), names)

@@ -1,13 +1,16 @@
-"""`driver=`, the forms that hooks take, and the last check before a write."""
+"""`driver=`, the forms that hooks take, the last check before a write, and common slips."""
 
+import asyncio
 from collections import deque
+from functools import partial
 
 import pytest
 import trio
 
-from trio_commands import CommandCancelled
-from trio_commands.devices import Delimited, DeviceState, open_device
-from trio_commands.testing import FakeDevice
+from trio_commands import CommandCancelled, ProcessorThread, open_poll, open_processor
+from trio_commands.chains import CommandExecutor
+from trio_commands.devices import Delimited, DeviceState, Reconnect, open_device
+from trio_commands.testing import Drop, FakeDevice
 
 LINES = Delimited(b"\n")
 FORMS = {
@@ -99,3 +102,41 @@ async def test_before_write_is_called_after_the_wait_and_can_keep_a_request_off_
         with pytest.raises(TypeError, match="before_write must be a plain function"):
             await getattr(device, method)(b"no", *more, before_write=trio.sleep_forever)
     assert fake.received == [b"?"]
+
+
+def test_a_timeout_and_an_address_as_text_are_refused_with_the_cure():
+    for opener in (partial(open_device, mute().connect, LINES), open_processor, ProcessorThread):
+        with pytest.raises(TypeError, match="give watchdog="):
+            opener(timeout=1)
+    with pytest.raises(TypeError, match=r"TCP\(host, port\).*Visa"):
+        open_device("TCPIP::192.0.2.7::INSTR", LINES, watchdog=1)
+
+
+def test_trios_calls_are_refused_in_asyncio_with_the_cure():
+    async def main():
+        with pytest.raises(RuntimeError, match="ProcessorThread"):
+            async with open_device(mute().connect, LINES, watchdog=1):
+                pass
+        with pytest.raises(RuntimeError, match="ProcessorThread"):
+            await CommandExecutor().run()
+        with ProcessorThread() as thread:
+            async with thread.open(open_poll(trio.sleep, 0, every=0.01)) as poll:
+                with pytest.raises(RuntimeError, match=r"thread\.acall\(anext, readings\)"):
+                    async for _ in poll:
+                        pass
+                readings = aiter(poll)
+                assert (await thread.acall(anext, readings)).unwrap() is None
+
+    asyncio.run(main())
+
+
+async def test_an_outage_logs_no_traceback(caplog):
+    fake, hooks = mute(), {"on_connect": lambda device: device.request(b"?")}
+    async with open_device(fake.connect, LINES, watchdog=1, resync=Reconnect(), **hooks) as device:
+        async with open_poll(device.request, b"?", every=1):
+            await trio.sleep(0.5)
+            for _ in range(20):
+                fake.inject(Drop())
+            await trio.sleep(90)
+    assert any("has begun to fail: CommandTimeoutError" in text for text in caplog.messages)
+    assert len(caplog.text.splitlines()) == len(caplog.records) < 20

@@ -66,7 +66,6 @@ class Connector:
         nursery.start_soon(shielded, self._timer_scope, keep_time, name="device timer")
         nursery.start_soon(shielded, self._connecting_scope, self._run, name="device connection")
         nursery.start_soon(self._close_when_told, name="device closer")
-        nursery.start_soon(self._watch_for_cancellation, name="device watcher")
 
     @contextmanager
     def in_demand(self, *, is_urgent: bool = False) -> Iterator[None]:
@@ -226,17 +225,12 @@ class Connector:
             await self._has_served.wait()
 
     @enable_ki_protection
-    async def _watch_for_cancellation(self) -> None:
-        """`on_close` is shielded, and so cannot see for itself that the block was cancelled."""
-        try:
-            await self._closing.wait()
-        except trio.Cancelled:
-            self.wait_for_no_owed_reply()
-            raise
-
-    @enable_ki_protection
     async def _close_when_told(self) -> None:
         try:
+            try:
+                await self._closing.wait()
+            except trio.Cancelled:  # `on_close` is shielded, and so cannot see this for itself.
+                self.wait_for_no_owed_reply()
             with trio.CancelScope(shield=True):
                 await self._closing.wait()
                 await self._flush()

@@ -49,6 +49,7 @@ class Connection:
         self._reader = core.reader
         self._now = driver.now
         self._scope = trio.CancelScope()
+        self._minds_old_bytes = core.settings.minds_old_bytes
         self._hurry_at = inf  # When an urgent write stops waiting for a flood to be read.
         self._taken: list[int] = []  # How much of this write `send_nowait` took, once it has.
         self._unsent: bytes | None = None
@@ -148,7 +149,11 @@ class Connection:
         if entry.request.is_urgent:
             self._hurry_at = min(self._hurry_at, now + self._core.settings.gap)
         may_go = len(self._outbox.waiting) == 1 and self.transport.is_exact
-        if may_go and not self._read_once():
+        # If no reply is to show that the write arrived, we must first look for a hang-up.
+        must_look = (
+            self._minds_old_bytes or entry.request.is_urgent or not entry.request.expects_reply
+        )
+        if may_go and not (must_look and self._read_once()):
             self._start_write(has_read_all=True)
         else:
             self._driver.writer.wake()

@@ -219,7 +219,6 @@ class Readiness:
         request = request._replace(
             is_urgent=command.is_urgent,
             is_from_on_connect=self._is_caller_in_on_connect(),
-            pause_after=command.delay_before_next,
         )
         while not self._may_write(request, command):
             if self._core.ledger.waits_for_own_exchange(request):

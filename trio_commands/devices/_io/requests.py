@@ -37,6 +37,10 @@ from trio_commands.devices._protocol.resync import FORGET
 from trio_commands.devices._protocol.vocabulary import READY
 
 URGENT_ATTEMPTS = 3
+NEEDS_ACCEPT = (
+    "with resync=Tagged(), a request needs accept=, a test that a frame carries its id. "
+    "If it has no reply, use device.send()"
+)
 _UNADDRESSED = object()  # The tag of a `send_now`, if there are tags.
 EntryMaker = Callable[[Request, Handle | None], Entry]
 
@@ -69,8 +73,10 @@ class Requester:
         *,
         raw: bool = False,
     ) -> Request:
-        if accept is not None or self._needs_accept:
-            self._check_accept(accept)
+        if accept is not None:
+            check_plain("accept", accept)
+        elif self._needs_accept:
+            raise TypeError(NEEDS_ACCEPT)
         if before_write is not None:
             check_plain("before_write", before_write)
         data = check_bytes("payload", payload) if raw else self._encode(payload)
@@ -92,17 +98,9 @@ class Requester:
         `on_connect` is due.
         """
         if self._needs_accept and not self._core.link.needs_on_connect:
-            self._check_accept(None)
+            raise TypeError(NEEDS_ACCEPT)
         has_tags = self._needs_accept or self._settings.tag_of is not None
         return Request(b"", ANY_TAG if has_tags else None, is_listener=True)
-
-    def _check_accept(self, accept: FrameTest | None) -> None:
-        if accept is None:
-            raise TypeError(
-                "with resync=Tagged(), a request needs accept=, a test that a frame carries its "
-                "id. If it has no reply, use device.send()"
-            )
-        check_plain("accept", accept)
 
     def _tag_for(self, payload: bytes, tag: Hashable) -> Hashable:
         if (tag_of := self._settings.tag_of) is None:
@@ -135,6 +133,8 @@ class Requester:
         """
         for _ in range(URGENT_ATTEMPTS):
             try:
+                if command is not None and self._is_half_duplex:
+                    request = request._replace(pause_after=command.delay_before_next)
                 if command is not None and not self._may_write_at_once(request, command):
                     request = await self._readiness.prepare(request, command)
                 if request.before_write is not None:
@@ -168,7 +168,7 @@ class Requester:
     def _may_write_at_once(self, request: Request, command: Handle) -> bool:
         """The usual case: an ordinary command that has just got its turn, on a ready device."""
         core = self._core
-        is_special = command.is_urgent or request.conversation or self._is_half_duplex
+        is_special = command.is_urgent or request.conversation
         is_open = core.state is READY and self._driver.ending.stage is OPEN and not guard.signal
         return is_open and not is_special and core.ledger.is_clear_for(request)
 

@@ -453,6 +453,7 @@ class Ledger:
             self._strike_out(entry, now)
             self._actions.append(Wake(entry))
         elif entry.stage is AWAITED and is_missing and self._becomes_debt(entry):
+            self.has_forgotten |= self._missing is FORGET  # This debt may end before its reply.
             self.owe(entry, DebtKind.REPLY, now)
         elif entry.stage is AWAITED:
             entry.awaits_echo = False
@@ -560,7 +561,6 @@ class Ledger:
     def _lose(self, lost: Entry, now: float) -> None:
         """Give up a debt. Its reply may yet come, so the entries behind it become doubtful."""
         request, lost.awaits_echo = lost.request, False
-        self.has_forgotten |= self._missing is FORGET
         for entry in self.lanes[request.tag]:
             entry.is_doubtful |= entry.is_behind
         if self._settings.tag_of is not None and lost.forget_at is None and request.expects_reply:

@@ -28,7 +28,6 @@ from math import inf
 from trio_commands.devices._protocol.dead_peers import SILENT_TIMEOUTS, SilentTimeouts
 from trio_commands.devices._protocol.entries import OVER, DebtKind, Entry
 from trio_commands.devices._protocol.ledger import Ledger
-from trio_commands.devices._protocol.resync import FORGET
 from trio_commands.devices._protocol.vocabulary import READY, DeviceState, HangUp, Settings
 
 MOST_GREETING = 64
@@ -97,9 +96,7 @@ class Link:
 
     def connect(self, now: float, *, may_be_dead: bool) -> None:
         self._move(LISTENING)
-        # With ids, no old reply can answer a request. But a late banner would still fail one.
-        needs_quiet = self._settings.policy.missing is not FORGET or self._settings.is_reset
-        self.deadline = now + (self._settings.gap if needs_quiet else 0)
+        self.deadline = now + (self._settings.gap if self._settings.minds_old_bytes else 0)
         self.has_answered = self.was_greeting_wanted = False
         self.needs_on_connect, self.needs_probe = self._settings.has_on_connect, self._has_marker
         self._silent_timeouts = SilentTimeouts() if may_be_dead else None

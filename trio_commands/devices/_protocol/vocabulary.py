@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trio_commands.devices._protocol.entries import Entry, FrameTest
 from trio_commands.devices._protocol.framing import Framing
-from trio_commands.devices._protocol.resync import Policy
+from trio_commands.devices._protocol.resync import FORGET, Policy
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,14 @@ class Settings:
     recover_timeout: float = 5
     has_on_connect: bool = False
     concurrency: float = 1
+
+    @property
+    def minds_old_bytes(self) -> bool:
+        """Whether what has already arrived must be read before a request is written.
+
+        With ids, no old reply can answer a request. But a banner that is read late would fail one.
+        """
+        return self.policy.missing is not FORGET or self.is_reset is not None
 
     @property
     def is_half_duplex(self) -> bool:
