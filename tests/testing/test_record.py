@@ -11,7 +11,7 @@ import trio
 from tests.helpers import python
 from trio_commands import CommandError
 from trio_commands.devices import Datagrams, Delimited, Reconnect, Sized, open_device
-from trio_commands.devices._recording import Entry, read
+from trio_commands.devices._recording import Moment, read
 from trio_commands.testing import Delay, Disconnect, Drop, FakeDevice, Split
 
 LINES = Delimited(b"\n")
@@ -24,7 +24,7 @@ def path(tmp_path):
 
 
 def entries(path):
-    return [tuple(item) for _, item in read(path) if isinstance(item, Entry)]
+    return [tuple(item) for _, item in read(path) if isinstance(item, Moment)]
 
 
 def faulty_device():

@@ -49,7 +49,7 @@ _starts_like_a_header = re.compile(rf'\{{.*"{MARK}"').match
 _is_text = re.compile(rb"[\t\n\r -~]*").fullmatch
 
 
-class Event(StrEnum):
+class Happening(StrEnum):
     CONNECTED = "connected"
     SENT = "sent"
     RECEIVED = "received"
@@ -63,9 +63,9 @@ class Header(NamedTuple):
     has_datagrams: bool
 
 
-class Entry(NamedTuple):
+class Moment(NamedTuple):
     time: float  # Seconds since the recording began.
-    event: Event
+    event: Happening
     data: bytes
 
 
@@ -98,13 +98,15 @@ class Writer:
         }
         self._put("\n" * is_torn + json.dumps(fields) + "\n")
 
-    def write(self, time: float, event: Event, data: bytes | None = None) -> None:
+    def write(self, time: float, event: Happening, data: bytes | None = None) -> None:
         if self._file.closed:
             return
         if data is None or len(data) <= MOST_BYTES_A_LINE:
             return self._put(_line(time, event, data))
         for at in range(0, len(data), MOST_BYTES_A_LINE):
-            self._put(_line(time, Event.MORE if at else event, data[at : at + MOST_BYTES_A_LINE]))
+            self._put(
+                _line(time, Happening.MORE if at else event, data[at : at + MOST_BYTES_A_LINE])
+            )
 
     def close(self) -> None:
         if not self._file.closed:
@@ -167,7 +169,7 @@ def _open_privately(path: str, flags: int) -> int:
     return os.open(path, flags | getattr(os, "O_NONBLOCK", 0), 0o600)
 
 
-def _line(time: float, event: Event, data: bytes | None) -> str:
+def _line(time: float, event: Happening, data: bytes | None) -> str:
     """One entry as JSON, put together by hand: `json.dumps` of a dict takes three times as long."""
     if data is None:
         rest = ""
@@ -180,24 +182,24 @@ def _line(time: float, event: Event, data: bytes | None) -> str:
 
 # Reading
 
-_EVENTS = {event.value: event for event in Event}
-_WITH_DATA = {Event.SENT, Event.RECEIVED, Event.MORE}
-_FROM_THE_DEVICE = {Event.RECEIVED, Event.LOST}
-_ENDS = {Event.LOST, Event.CLOSED}
+_EVENTS = {event.value: event for event in Happening}
+_WITH_DATA = {Happening.SENT, Happening.RECEIVED, Happening.MORE}
+_FROM_THE_DEVICE = {Happening.RECEIVED, Happening.LOST}
+_ENDS = {Happening.LOST, Happening.CLOSED}
 
 
-def read(path: str | os.PathLike[str]) -> Iterator[tuple[int, Header | Entry]]:
+def read(path: str | os.PathLike[str]) -> Iterator[tuple[int, Header | Moment]]:
     """Each header and entry, with the number of its line. `more` is joined to its entry."""
-    held: tuple[int, Header | Entry] | None = None
+    held: tuple[int, Header | Moment] | None = None
     parts: list[bytes] = []
     for number, fields in _objects(path):
         try:
             item = _header_from(fields) if MARK in fields else _entry_from(fields)
-            if isinstance(item, Entry):
+            if isinstance(item, Moment):
                 _check_order(held[1] if held else None, item)
         except ValueError as error:
             raise bad_line(path, number, str(error)) from None
-        if isinstance(item, Entry) and item.event is Event.MORE:
+        if isinstance(item, Moment) and item.event is Happening.MORE:
             parts.append(item.data)
             continue
         if held is not None:
@@ -212,9 +214,9 @@ def bad_line(path: str | os.PathLike[str], number: int, why: str) -> ValueError:
     return ValueError(f"{os.fspath(path)}, line {number}: {why}")
 
 
-def _joined(held: tuple[int, Header | Entry], parts: list[bytes]) -> tuple[int, Header | Entry]:
+def _joined(held: tuple[int, Header | Moment], parts: list[bytes]) -> tuple[int, Header | Moment]:
     number, item = held
-    if parts and isinstance(item, Entry):
+    if parts and isinstance(item, Moment):
         return number, item._replace(data=b"".join([item.data, *parts]))
     return held
 
@@ -266,16 +268,16 @@ def _header_from(fields: dict[str, Any]) -> Header:
     return Header(concurrency or inf, fields["datagrams"])
 
 
-def _entry_from(fields: dict[str, Any]) -> Entry:
+def _entry_from(fields: dict[str, Any]) -> Moment:
     time, name = fields.get("time", ""), fields.get("event")
     if type(name) is not str or (event := _EVENTS.get(name)) is None:
-        raise _wrong(fields, "event", f"one of {', '.join(Event)}")
+        raise _wrong(fields, "event", f"one of {', '.join(Happening)}")
     if type(time) not in (int, float) or not 0 <= time <= LATEST_TIME:
         raise _wrong(fields, "time", "the seconds since the recording began")
     if ("text" in fields) + ("hex" in fields) != (event in _WITH_DATA):
         need = 'either "text" or "hex"' if event in _WITH_DATA else 'no "text" and no "hex"'
         raise ValueError(f'a "{event}" line must have {need}')
-    return Entry(time, event, _data_from(fields))
+    return Moment(time, event, _data_from(fields))
 
 
 def _data_from(fields: dict[str, Any]) -> bytes:
@@ -289,7 +291,7 @@ def _data_from(fields: dict[str, Any]) -> bytes:
         raise _wrong(fields, "text", 'a string in UTF-8 (for other bytes, use "hex")') from None
 
 
-def _check_order(before: Header | Entry | None, entry: Entry) -> None:
+def _check_order(before: Header | Moment | None, entry: Moment) -> None:
     """Refuse an entry that cannot follow the line before it.
 
     The time may go back at `sent` and `connected`, so that people can copy or move a request
@@ -297,7 +299,7 @@ def _check_order(before: Header | Entry | None, entry: Entry) -> None:
     """
     if before is None:
         raise ValueError(f"a recording must begin with a header, such as {_HEADER_START}: 1, ...}}")
-    if entry.event is Event.MORE:
+    if entry.event is Happening.MORE:
         if isinstance(before, Header) or before.event not in _WITH_DATA:
             raise ValueError('a "more" line must follow a line that has data')
     elif entry.event in _FROM_THE_DEVICE:

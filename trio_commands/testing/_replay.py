@@ -25,7 +25,7 @@ from operator import eq
 from typing import Any, NamedTuple
 
 from trio_commands.devices._protocol.framing import check_bytes
-from trio_commands.devices._recording import Event, Header, bad_line, read
+from trio_commands.devices._recording import Happening, Header, bad_line, read
 from trio_commands.testing._peers import Cut
 from trio_commands.testing._replies import Chunk, refilled
 
@@ -86,12 +86,12 @@ class Replay:
                 if why := _why_unplayable(item, links):
                     raise bad_line(self._path, number, why)
                 continue
-            if item.event in (Event.SENT, Event.CONNECTED):
-                key = self._without_ids(item.data) if item.event is Event.SENT else None
+            if item.event in (Happening.SENT, Happening.CONNECTED):
+                key = self._without_ids(item.data) if item.event is Happening.SENT else None
                 self._takes.setdefault(key, []).append(_Take(item.data, reply := []))
-            elif item.event is not Event.CLOSED:
+            elif item.event is not Happening.CLOSED:
                 pause = round(item.time - last_at, 6)
-                hangs_up = item.event is Event.LOST
+                hangs_up = item.event is Happening.LOST
                 is_awaited = key is not None and not reply and not hangs_up  # However slow it is.
                 is_unasked = pause > LONG_SILENCE and not is_awaited
                 reply.append(Chunk(pause, item.data, hangs_up, is_unasked))

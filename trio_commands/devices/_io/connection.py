@@ -28,10 +28,10 @@ from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.ending import SWITCHING_OFF
 from trio_commands.devices._io.transports import Transport
 from trio_commands.devices._protocol.diagnosis import sighting
-from trio_commands.devices._protocol.entries import Entry
+from trio_commands.devices._protocol.entries import Moment
 from trio_commands.devices._protocol.errors import Broken
 from trio_commands.devices._protocol.vocabulary import Sent
-from trio_commands.devices._recording import Event
+from trio_commands.devices._recording import Happening
 
 MOST_CATCH_UP = 8 * 2**20  # More bytes than a kernel holds back. Past this, it is a flood.
 Work = Callable[[], Awaitable[None]]
@@ -57,8 +57,8 @@ class Connection:
         # Whether `send_rest` has begun for this write. Until then, `transport.sent` describes an
         # earlier one.
         self._has_begun_rest = False
-        self._ending = Event.CLOSED
-        driver.record(Event.CONNECTED, None)
+        self._ending = Happening.CLOSED
+        driver.record(Happening.CONNECTED, None)
 
     async def serve(self, outlast_exit: Callable[[Work], Awaitable[None]]) -> None:
         """Read and write until `stop`. `outlast_exit` restarts a task after `SystemExit`."""
@@ -76,7 +76,7 @@ class Connection:
         raise_if_interrupted(error)
         if not self.is_live:
             return
-        self._ending = Event.LOST
+        self._ending = Happening.LOST
         why = "the connection was closed by the device"
         if error is not None and not isinstance(error, trio.EndOfChannel):
             why = f"the connection was lost: {describe(error)}"
@@ -121,7 +121,7 @@ class Connection:
         self._core.received(data, self._now(), is_watched=self._driver.logbook.is_watched())
         self._driver.act()
         # Last, so that a `SystemExit` while recording cannot lose the bytes.
-        self._driver.record(Event.RECEIVED, data)
+        self._driver.record(Happening.RECEIVED, data)
         return True
 
     async def _let_others_run(self) -> None:
@@ -143,7 +143,7 @@ class Connection:
 
     # Writing
 
-    def submit(self, entry: Entry) -> None:
+    def submit(self, entry: Moment) -> None:
         """Queue a write. If nothing is ahead of it and nothing is unread, start it in this task."""
         self._core.submit(entry, now := self._now())
         if entry.request.is_urgent:
@@ -191,7 +191,7 @@ class Connection:
             driver.act()
             return False
         self._hurry_at, self._has_sent_part, self._has_begun_rest = inf, False, False
-        driver.record(Event.SENT, data := entry.request.data)
+        driver.record(Happening.SENT, data := entry.request.data)
         try:
             # `map` stores the count before a signal handler can run, whose `sys.exit` most often
             # lands just after a system call. The writer task then ends this write from the count.
@@ -207,14 +207,14 @@ class Connection:
         driver.act()
         return True
 
-    def _note_taken(self, entry: Entry, now: float) -> None:
+    def _note_taken(self, entry: Moment, now: float) -> None:
         data = entry.request.data
         if self._taken and self._taken[0] == len(data):
             self._note_written(len(data), now)
         else:
             self._unsent, self._has_sent_part = data[sum(self._taken) :], any(self._taken)
 
-    async def _finish_write(self, entry: Entry, rest: bytes) -> None:
+    async def _finish_write(self, entry: Moment, rest: bytes) -> None:
         """Write the part that the transport did not take at once.
 
         The deadline is set only once the transport has to wait, so even a late write is tried.
@@ -253,5 +253,5 @@ class Connection:
         self._core.wrote(now, now if now > self.drained_at else self.drained_at)
 
 
-def _is_cancelled(entry: Entry) -> bool:
+def _is_cancelled(entry: Moment) -> bool:
     return entry.reply.waiter is not None and not entry.reply.waiter.is_awaited

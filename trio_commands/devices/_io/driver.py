@@ -34,7 +34,7 @@ from trio_commands.devices._protocol.vocabulary import (
     Unblock,
     Wake,
 )
-from trio_commands.devices._recording import Event
+from trio_commands.devices._recording import Happening
 
 UNNAMED = "device"
 FOR_URGENT = "was cancelled, as its reply could be confused with an urgent request's"
@@ -60,7 +60,7 @@ class Driver:
         self.state_changed = Broadcast()
         self.state_watchers: dict[Callable[[DeviceState], object], None] = {}
         self.on_hang_up: Callable[[HangUp], None] = lambda _: None
-        self.record: Callable[[Event, bytes | None], None] = lambda event, data: None
+        self.record: Callable[[Happening, bytes | None], None] = lambda event, data: None
         self._is_acting = False
 
     def supervise(self, supervision: Supervision) -> None:

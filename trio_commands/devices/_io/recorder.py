@@ -10,7 +10,7 @@ from trio.lowlevel import enable_ki_protection
 from trio_commands._common.errors import describe
 from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._protocol.framing import Datagrams
-from trio_commands.devices._recording import Event, Header, Writer
+from trio_commands.devices._recording import Happening, Header, Writer
 
 
 class Recorder:
@@ -37,7 +37,7 @@ class Recorder:
         if self._path is not None:
             self._writer.close()
 
-    def _record(self, event: Event, data: bytes | None) -> None:
+    def _record(self, event: Happening, data: bytes | None) -> None:
         self._writer.write(self._driver.now() - self._began_at, event, data)
 
     def _warn(self, error: OSError) -> None:
