@@ -28,7 +28,7 @@ from trio_commands.devices._io.driver import Driver
 from trio_commands.devices._io.ending import SWITCHING_OFF
 from trio_commands.devices._io.transports import Transport
 from trio_commands.devices._protocol.diagnosis import sighting
-from trio_commands.devices._protocol.entries import Moment
+from trio_commands.devices._protocol.entries import Entry
 from trio_commands.devices._protocol.errors import Broken
 from trio_commands.devices._protocol.vocabulary import Sent
 from trio_commands.devices._recording import Happening
@@ -143,7 +143,7 @@ class Connection:
 
     # Writing
 
-    def submit(self, entry: Moment) -> None:
+    def submit(self, entry: Entry) -> None:
         """Queue a write. If nothing is ahead of it and nothing is unread, start it in this task."""
         self._core.submit(entry, now := self._now())
         if entry.request.is_urgent:
@@ -207,14 +207,14 @@ class Connection:
         driver.act()
         return True
 
-    def _note_taken(self, entry: Moment, now: float) -> None:
+    def _note_taken(self, entry: Entry, now: float) -> None:
         data = entry.request.data
         if self._taken and self._taken[0] == len(data):
             self._note_written(len(data), now)
         else:
             self._unsent, self._has_sent_part = data[sum(self._taken) :], any(self._taken)
 
-    async def _finish_write(self, entry: Moment, rest: bytes) -> None:
+    async def _finish_write(self, entry: Entry, rest: bytes) -> None:
         """Write the part that the transport did not take at once.
 
         The deadline is set only once the transport has to wait, so even a late write is tried.
@@ -253,5 +253,5 @@ class Connection:
         self._core.wrote(now, now if now > self.drained_at else self.drained_at)
 
 
-def _is_cancelled(entry: Moment) -> bool:
+def _is_cancelled(entry: Entry) -> bool:
     return entry.reply.waiter is not None and not entry.reply.waiter.is_awaited
