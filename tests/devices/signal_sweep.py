@@ -1,9 +1,10 @@
 """Send a signal at each moment at which its handler could run, and list those that go wrong.
 
 `python -m tests.devices.signal_sweep SIGNAL PROGRAM STRIDE` tries every STRIDE-th moment. After
-SIGINT, the heater must be switched off. After SIGTERM, whose handler calls `sys.exit`, the program
-must end. Each try gets its own process, since it may leave Trio broken. Time and the order of tasks
-are the same in every run, and SEED in the environment picks another order.
+SIGINT, the heater must be switched off, and what a chain had begun must be rolled back. After
+SIGTERM, whose handler calls `sys.exit`, the program must end. Each try gets its own process, since
+it may leave Trio broken. Time and the order of tasks are the same in every run, and SEED in the
+environment picks another order.
 """
 
 import dis
@@ -20,11 +21,13 @@ from pathlib import Path
 import trio
 
 from tests.devices import heater
-from trio_commands import CommandError, open_poll, reserve
+from trio_commands import CommandError, open_poll, open_processor, reserve
 from trio_commands.chains import (
     CommandExecutor,
     Parallel,
+    ParallelForEach,
     Race,
+    TryCatch,
     background,
     pipeline_builder,
     retry,
@@ -32,8 +35,14 @@ from trio_commands.chains import (
     with_timeout,
 )
 from trio_commands.devices import DeviceState
+from trio_commands.modbus import open_modbus
+from trio_commands.scpi import open_instrument
 
 REQUESTS = 14  # Moments are taken from this many. A program that makes 1,000 has lost its signal.
+OFF = b"OFF", b":010600000000F9"  # The second is Modbus ASCII, for a 0 in register 0 of unit 1.
+half_done = (
+    set()
+)  # The hosts that `rollout` has begun on, and has neither finished nor rolled back.
 
 
 class World(trio.abc.Clock):
@@ -72,8 +81,16 @@ class World(trio.abc.Clock):
             for request in self.socket.recv(4096).split() if self.socket else ():
                 self.now, self.idle_ticks = self.now + 0.001, 0
                 self.requests.append(request)
-                if len(self.requests) % 5 and request not in (b"OFF", b"STOP"):
-                    self.socket.send(b"EVT\nre:%s\n" % request)
+                if len(self.requests) % 5 or request in (*OFF, b"*IDN?"):
+                    self.socket.send(reply_to(request))
+
+
+def reply_to(request):
+    if request.startswith(b":"):
+        return request + b"\r\n"  # A Modbus write is confirmed with its own bytes.
+    if request.endswith(b"?"):
+        return b"ACME,Heater,1,1\n" if request == b"*IDN?" else b"1\n"
+    return b"" if request in (b"OFF", b"STOP", b"ON") else b"EVT\nre:%s\n" % request
 
 
 @contextmanager
@@ -140,6 +157,47 @@ async def recipe(device):
         steered.resume()
 
 
+async def rollout(device):
+    """A chain as a command, with passes side by side. The second chain fails, and rolls back."""
+
+    async def read(_):
+        with suppress(CommandError, trio.BrokenResourceError):
+            await device.request(b"a")
+
+    begin, end = lambda s: half_done.add(s["host"]), lambda s: half_done.discard(s["host"])
+    push = TryCatch().add(begin).add(read).add(end).do_rollback().add(end)
+    fail = TryCatch().add(read).add(lambda _: 1 / 0).do_rollback().add(read)
+    async with open_processor(watchdog=9) as processor:
+        for body in (push, fail):
+            chain = CommandExecutor(ParallelForEach("host", "abc", concurrency=2).add(body))
+            with suppress(ExceptionGroup):
+                await (await processor.enqueue(chain.command())).wait()
+
+
+async def modbus(bus):
+    for value in range(1, 7):
+        with suppress(CommandError):
+            await bus.unit(1).write_register(0, value)
+
+
+async def scpi(instrument):
+    for _ in range(3):
+        with suppress(CommandError):
+            await instrument.write("ON")
+            await instrument.query("TEMP?")
+
+
+def opening_for(program, connect):
+    def stop(bus):
+        return bus.unit(1).write_register(0, 0)
+
+    if program is modbus:
+        return open_modbus(connect, mode="ascii", echo=False, watchdog=0.02, on_close=stop)
+    if program is scpi:
+        return open_instrument(connect, watchdog=0.02, gap=0.005, on_close="OFF")
+    return heater.open_heater(connect, on_connect=log_in if program in (rig, recipe) else None)
+
+
 def run(program, at_each_moment):
     """Returns what the heater has received."""
 
@@ -148,10 +206,9 @@ def run(program, at_each_moment):
             at_each_moment(frame, world)
 
     async def main():
-        on_connect = log_in if program in (rig, recipe) else None
         sys.setprofile(watch)
         try:
-            async with heater.open_heater(world.connect, on_connect=on_connect) as device:
+            async with opening_for(program, world.connect) as device:
                 await program(device)
         finally:
             sys.setprofile(None)
@@ -214,13 +271,14 @@ def goes_well(signal_number, program, moment):
         sys.unraisablehook, sys.stderr = excuse, None
         signal.alarm(30)  # For a loop that never lets the clock run.
         requests = run(program, signal_there)
-        os._exit(signal_number == signal.SIGINT and requests[-1:] not in ([], [b"OFF"]))
+        is_safe = not half_done and all(request in OFF for request in requests[-1:])
+        os._exit(signal_number == signal.SIGINT and not is_safe)
     return os.wait()[1] == 0
 
 
 if __name__ == "__main__":
     signal_number = signal.Signals[sys.argv[1]]
-    program = {**heater.PROGRAMS, "rig": rig, "recipe": recipe}[sys.argv[2]]
+    program = heater.PROGRAMS.get(sys.argv[2]) or globals()[sys.argv[2]]
     logging.disable(logging.CRITICAL)
     gc.disable()
     signal.signal(signal.SIGINT, signal.default_int_handler)

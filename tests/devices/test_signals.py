@@ -86,10 +86,13 @@ def test_exiting_from_a_signal_handler_never_hangs(run):
 @pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "program"),
-    [*product(["SIGINT", "SIGTERM"], ["one", "many", "rig"]), ("SIGINT", "recipe")],
+    [
+        *product(["SIGINT", "SIGTERM"], ["one", "many", "rig"]),
+        *product(["SIGINT"], ["recipe", "rollout", "modbus", "scpi"]),
+    ],
 )
 def test_a_signal_works_wherever_it_lands(name, program):
-    """The recipe has moments that an exit can hang, which docs/limits.md names."""
+    """A program that closes has moments at which `sys.exit` hangs it, as docs/limits.md says."""
     command = [sys.executable, "-m", "tests.devices.signal_sweep", name, program, STRIDE]
     tried, *wrong = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     assert int(tried) * int(STRIDE) > 1000

@@ -288,6 +288,18 @@ def test_a_failure_is_logged_and_the_recording_is_whole(bench, tmp_path):
 
 
 @pytest.mark.long
+def test_the_process_waits_for_a_list_that_takes_longer_than_close_within(bench):
+    opening = """
+        on_close = [lambda _: trio.sleep_forever()] * 10 + [says(b"OFF")]
+        opening = lambda: heater(on_close, close_within=0.5)
+    """
+    child = bench.start(opening, HEATS_ONCE, KINDS["trio"])
+    bench.hears("ON")
+    child.terminate()
+    assert (bench.status(), bench.heard) == (-SIGTERM, ["ON", "OFF"])
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("kind", ["trio", "blocking", "at exit"])
 def test_the_process_ends_though_the_loop_is_blocked(bench, kind):
     blocks = """
