@@ -148,7 +148,7 @@ def table(rig: Rig) -> Table:
 
 
 async def operate(rig: Rig, nursery: trio.Nursery) -> None:
-    """The keyboard is a device too, since SIGTERM runs `on_close` but no `finally`."""
+    """The keyboard is a device too, so that its `on_close` restores the terminal at any ending."""
     if sys.platform == "win32":
         return  # Trio cannot read its console. Ctrl-C still ends the rig.
     import termios
