@@ -229,7 +229,7 @@ def test_if_xon_never_comes_the_user_is_told(bench, pty, tmp_path, has_a_queue):
 # A long list
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [MODES[0], *(pytest.param(m, marks=long) for m in MODES[1:])])
 @pytest.mark.parametrize("alive", [range(36, 51), range(1, 16), range(8, 51, 3)])
 async def test_of_50_units_with_35_dead_every_live_one_is_stopped(caplog, mode, alive):
     def stop(number, bus):

@@ -2,17 +2,68 @@
 
 import multiprocessing.util
 import os
+import signal
 import sys
 import threading
 import time
 from types import SimpleNamespace
 
 import pytest
+import trio
 
+from tests.devices.wires import LINES, echoing, fake_device
 from tests.endings.bench import PATIENT, posix_only, until
-from trio_commands import Halted
-from trio_commands._common import last_rites
+from trio_commands import Halted, ProcessorThread
+from trio_commands._common import last_rites, signals
+from trio_commands._common.signals import guard
 from trio_commands._threads.at_exit import call_at_exit
+from trio_commands.testing import FakeDevice
+
+
+@pytest.fixture
+def terminate(monkeypatch):
+    """Runs the handler of SIGTERM. All of the ending follows, but for the death."""
+    has_died = threading.Event()
+    monkeypatch.setattr(guard, "_die", has_died.set)
+    monkeypatch.setattr(signals, "TIME_TO_UNWIND", 0)
+    for name in ("hide_expected_tracebacks", "silence_dead_outputs", "flush_files"):
+        monkeypatch.setattr(signals, name, lambda: None)
+    yield lambda: guard._handle(signal.SIGTERM, None)
+    try:
+        assert has_died.wait(PATIENT)
+    finally:
+        guard.signal, guard._has_handled = None, False
+        guard.update_handlers()
+
+
+def heater(wire):
+    return fake_device(wire, gap=0, watchdog=PATIENT, on_close=lambda d: d.request(b"off"))
+
+
+@pytest.mark.real_time
+async def test_in_trio_the_block_raises_the_exit_and_no_other_block_begins(terminate):
+    with pytest.raises(SystemExit, match="143"):
+        async with heater(wire := FakeDevice(echoing, LINES)) as device:
+            terminate()
+            with pytest.raises(Halted):
+                await device.request(b"on", urgent=True)
+            await trio.sleep_forever()
+    with pytest.raises(Halted):
+        async with heater(wire):
+            pass
+    assert wire.received == [b"off"]
+
+
+def test_outside_trio_the_first_signal_alone_raises_the_exit(terminate):
+    with ProcessorThread() as thread:
+        thread.enter(heater(wire := FakeDevice(echoing, LINES)))
+        with pytest.raises(SystemExit, match="143"):
+            terminate()
+        terminate()
+        until(lambda: wire.received)
+    with pytest.raises(Halted):
+        thread.call(int)
+    assert wire.received == [b"off"]
 
 
 @pytest.mark.parametrize(

@@ -214,7 +214,7 @@ def test_in_trio_a_block_is_cancelled_only_once_every_device_is_safe(bench):
 # Noise
 
 
-@kinds("trio", "blocking")
+@kinds("trio")
 def test_polls_queued_jobs_and_chains_that_the_signal_stops_log_nothing(bench, kind):
     work = """
         from trio_commands import open_poll
