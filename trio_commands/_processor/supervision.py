@@ -6,7 +6,7 @@ request. The device sees no job, turn or level.
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from math import inf
 from typing import Any
@@ -15,7 +15,6 @@ import trio
 from trio.lowlevel import current_task, enable_ki_protection
 
 from trio_commands._common.errors import CommandTimeoutError
-from trio_commands._common.events import Event
 from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.lifetime import ProcessorPlan
 from trio_commands._processor.processor import CommandProcessor
@@ -119,21 +118,15 @@ class Supervision:
     def __init__(self, processor: CommandProcessor, label: str) -> None:
         self._scheduler = scheduler = processor._scheduler
         scheduler.label = label
-        self._publisher = scheduler.publisher
         self._last: Job | None = None
         self.halt = scheduler.halt
+        self.emit = scheduler.publisher.emit
+        self.unblock = scheduler.unblock
+        self.hold_back = scheduler.hold_back
+        self.set_needs_recovery = scheduler.set_needs_recovery
         self.observers = scheduler.publisher.observers
 
-    def emit(self, event: Event) -> None:
-        self._publisher.emit(event)
-
     # Holding commands back
-
-    def unblock(self, group: Hashable) -> None:
-        self._scheduler.unblock(group)
-
-    def hold_back(self, until: float) -> None:
-        self._scheduler.hold_back(until)
 
     @property
     def settled_at(self) -> float:
@@ -145,9 +138,6 @@ class Supervision:
             self._scheduler.settle_for(delay)
 
     # Recovery
-
-    def set_needs_recovery(self, is_needed: bool) -> None:
-        self._scheduler.set_needs_recovery(is_needed)
 
     @property
     def recovery(self) -> Recovery | None:

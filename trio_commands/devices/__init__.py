@@ -7,13 +7,12 @@ from trio_commands.devices._io.errors import ConnectionLost
 from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
 from trio_commands.devices._opening import DeviceOptions, open_device
+from trio_commands.devices._protocol.cutters import Decoder, Framing
 from trio_commands.devices._protocol.entries import FrameTest
 from trio_commands.devices._protocol.errors import FramingError, OutOfStep
 from trio_commands.devices._protocol.framing import (
     Datagrams,
-    Decoder,
     Delimited,
-    Framing,
     Silence,
     Sized,
 )

@@ -18,8 +18,9 @@ from trio_commands.devices._io.driver import UNNAMED
 from trio_commands.devices._io.serial import Serial
 from trio_commands.devices._io.transports import Connect
 from trio_commands.devices._lifetime import Lifetime, is_address
+from trio_commands.devices._protocol.cutters import Framing
 from trio_commands.devices._protocol.entries import FrameTest
-from trio_commands.devices._protocol.framing import Datagrams, Framing
+from trio_commands.devices._protocol.framing import Datagrams
 from trio_commands.devices._protocol.resync import AwaitReply, Resync, Tagged, policy_of
 from trio_commands.devices._protocol.vocabulary import Settings
 

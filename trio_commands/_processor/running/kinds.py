@@ -102,16 +102,6 @@ class FunctionCommand(Command[T]):
 
     @disable_ki_protection
     async def _perform(self) -> T:
-        return await self._fn(*self._args)
-
-
-class CheckedCommand(FunctionCommand[T]):
-    """A `FunctionCommand` for a callable that is not `async def`, and so may prove to be plain."""
-
-    __slots__ = ()
-
-    @disable_ki_protection
-    async def _perform(self) -> T:
         work = self._fn(*self._args)
         if not is_awaitable(work):
             raise TypeError(not_async(self._fn))

@@ -15,12 +15,7 @@ from trio_commands._processor.rules.levels import Level
 from trio_commands._processor.rules.options import NO_OPTIONS
 from trio_commands._processor.rules.scheduler import Scheduler
 from trio_commands._processor.running.command import ATTRIBUTE_OPTIONS, Command, submitting
-from trio_commands._processor.running.kinds import (
-    CallbackCommand,
-    CheckedCommand,
-    FunctionCommand,
-    not_async,
-)
+from trio_commands._processor.running.kinds import CallbackCommand, FunctionCommand, not_async
 
 
 def make_job(
@@ -31,13 +26,12 @@ def make_job(
     level: Level,
     context: Context | None,
 ) -> Job:
-    kind, code = FunctionCommand, getattr(work, "__code__", None)
+    code = getattr(work, "__code__", None)
     if code is None or not code.co_flags & CO_COROUTINE:
         if isinstance(work, Command):
             return _claim(work, args, given, scheduler, level, context)
         _check_function(work, args)
-        kind = CheckedCommand
-    command: FunctionCommand[Any] = object.__new__(kind)
+    command: FunctionCommand[Any] = object.__new__(FunctionCommand)
     command._fn = work
     command._args = args
     options = level.defaults.updated(given) if given else level.defaults

@@ -20,17 +20,6 @@ from trio_commands.devices._protocol.cutters import (
     SizeOf,
 )
 
-__all__ = [
-    "Datagrams",
-    "Decoder",
-    "Delimited",
-    "Framing",
-    "Silence",
-    "Sized",
-    "check_bytes",
-    "cutter_for",
-]
-
 
 class _BuiltIn:
     def encode(self, payload: bytes) -> bytes:

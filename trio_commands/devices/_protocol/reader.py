@@ -191,9 +191,6 @@ class Reader:
         is_there = self.backlog is None and self.cutter.peek(start, len(prompt)) == prompt
         return start if is_there else None
 
-    def skip_to(self, position: int) -> None:
-        self.cutter.drop_to(position)
-
     def hang_up(self) -> None:
         self.backlog, self._is_at_echo = None, False
         self.echoes.drop_held()

@@ -153,7 +153,7 @@ class Sorter:
         prompt = self._ledger.prompt
         start = self._reader.find_prompt(prompt) if prompt else None
         if prompt and start is not None and self._offer_prompt(start, prompt, now):
-            self._reader.skip_to(start + len(prompt))
+            self._reader.cutter.drop_to(start + len(prompt))
 
     def _offer_prompt(self, start: int, prompt: bytes, now: float) -> bool:
         if (entry := self._ledger.offer_prompt(start, prompt, now)) is not None:

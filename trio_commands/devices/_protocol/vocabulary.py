@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from trio_commands.devices._protocol.cutters import Framing
 from trio_commands.devices._protocol.entries import Entry, FrameTest
-from trio_commands.devices._protocol.framing import Framing
 from trio_commands.devices._protocol.resync import FORGET, Policy
 
 
