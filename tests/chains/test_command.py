@@ -1,8 +1,10 @@
 """A chain as a command: steering it, and the watchdog of each step."""
 
 import copy
+import gc
 import math
 import threading
+import weakref
 
 import pytest
 import trio
@@ -10,12 +12,14 @@ import trio
 from tests.helpers import fail, noop, stubborn
 from trio_commands import (
     CommandCancelled,
+    CommandPool,
     CommandTimeoutError,
     Halted,
     ProcessorThread,
     State,
     current_command,
     open_processor,
+    reserve,
 )
 from trio_commands.chains import (
     ChainInterrupted,
@@ -24,6 +28,7 @@ from trio_commands.chains import (
     ForEach,
     Parallel,
     ParallelForEach,
+    Race,
     TryCatch,
     WhileLoop,
     background,
@@ -387,3 +392,73 @@ def test_another_thread_steers_it_and_can_stop_its_very_next_step():
         forgotten.pause()
         thread.submit(forgotten)
     assert (seen, forgotten.state) == ([1], State.CANCELLED)
+
+
+async def test_time_that_other_branches_take_is_not_counted_against_a_step(clock):
+    busy = ForEach("n", range(50)).add(lambda _: clock.jump(0.25))
+    assert await ending_of(Parallel(*[busy] * 8)) == (100, None)
+
+
+async def test_a_listener_can_set_the_interval_as_it_starts():
+    job = CommandExecutor(sleeps(7)).command()
+    job.add_listener(lambda _: job.reset_watchdog(8))
+    async with open_processor(watchdog=5) as processor:
+        await processor.run(job)
+
+
+async def test_cleanup_excuses_the_commands_around_it_on_other_processors():
+    chain = CommandExecutor(TryCatch().add(sleeps(9)).do_rollback().add(sleeps(0.4)))
+    async with open_processor(watchdog=50) as first, open_processor(watchdog=50) as second:
+        with pytest.raises(CommandTimeoutError):
+            async with reserve(first, second, watchdog=1):
+                await first.run(chain.command())
+    assert trio.current_time() == 1.4
+
+
+async def test_an_overnight_run_keeps_none_of_its_cancelled_cleanups():
+    block = TryCatch().add(sleeps(9)).do_finally().add(nothing)
+    loop = ForEach("n", range(100)).add(Race(block, sleeps(1)))
+    async with open_processor(watchdog=5) as processor:
+        await processor.enqueue(CommandExecutor(loop).command())
+        await trio.sleep(90.5)
+        assert [len(ends) for ends in processor._scheduler.deadlines._excuses.values()] == [1]
+
+
+@pytest.mark.parametrize("place", [Parallel, wiretap, lambda step: TryCatch().add(step).do_catch()])
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_halt_logs_nothing_whatever_waits_for_a_nested_command(place, seed):
+    async def nested(ctx):
+        await (other if seed % 2 else processor).run(trio.sleep, 3)
+
+    async with open_processor(watchdog=5) as processor, open_processor(watchdog=5) as other:
+        other.pause()
+        job = await processor.enqueue(CommandExecutor(Parallel(*[place(nested)] * 2)).command())
+        await trio.sleep(1)
+        processor.halt()
+        other.halt()
+        assert await job.wait() is State.CANCELLED
+
+
+async def test_each_use_from_a_pool_is_a_new_run():
+    chain = CommandExecutor().add(lambda ctx: ctx["n"] + 1, store_as="n")
+    pool = CommandPool(lambda: chain.command({"n": 0}), 1)
+    async with open_processor(watchdog=5) as processor:
+        for _ in range(2):
+            job = await pool.acquire()
+            assert (await processor.run(job))["n"] == 1
+            job.pause()
+            pool.release(job)
+
+
+async def test_its_scope_is_freed_without_the_garbage_collector():
+    class Data:
+        pass
+
+    gc.disable()
+    try:
+        async with open_processor(watchdog=5) as processor:
+            chain = CommandExecutor().add(lambda _: Data(), store_as="data")
+            data = weakref.ref((await processor.run(chain.command()))["data"])
+        assert data() is None
+    finally:
+        gc.enable()

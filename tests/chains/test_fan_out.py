@@ -117,6 +117,22 @@ async def test_each_pass_is_a_branch_for_steering():
     assert trio.current_time() == 2
 
 
+async def test_a_pause_holds_the_drawing_of_items(log):
+    def items(ctx):
+        for n in itertools.count():
+            yield log(n) or 1
+
+    async with CommandExecutor(
+        ParallelForEach("n", items, concurrency=2).add(wait)
+    ).open_continuous() as run:
+        await trio.sleep(0.5)
+        run.pause()
+        await run.wait_paused()
+        await trio.sleep(9)
+        assert (log.names, run.position) == ([0, 1], ("executor > step 1 (for n)",))
+        run.interrupt()
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="concurrency"):
         ParallelForEach("n", [], concurrency=0)

@@ -81,6 +81,33 @@ async def test_the_reply_of_an_exchange_is_awaited_for_all_its_time(nursery):
     assert wire.heard == [(b"a1", 0), (b"a2", 3)]
 
 
+@pytest.mark.parametrize(("first", "second"), [({"watchdog": math.inf}, 3), ({}, math.inf)])
+async def test_neither_owner_can_lose_a_debt_by_having_no_limit(nursery, first, second):
+    wire = Wire(nursery, delay=1)
+    with trio.move_on_after(0.25):
+        async with opened(wire.connect) as device:
+            await device.request(b"a1", **first)
+    async with opened(wire.connect, lost_after=second) as device:
+        assert await device.request(b"a2") == b"a2"
+    assert wire.heard == [(b"a1", 0), (b"a2", 1)]
+
+
+async def test_the_tail_of_an_event_does_not_pay_an_inherited_debt(nursery):
+    wire, options = Wire(nursery, delay=1), {"is_event": lambda frame: frame.startswith(b"EVT")}
+    with trio.move_on_after(0.25):
+        async with opened(wire.connect, **options) as device:
+            nursery.start_soon(say_later, wire, 0.1, b"EVT 2")
+            nursery.start_soon(say_later, wire, 0.5, b"1.5\n")
+            await device.request(b"a1")
+    async with opened(wire.connect, **options) as device:
+        assert await device.request(b"a2") == b"a2"
+
+
+async def say_later(wire, delay, data):
+    await trio.sleep(delay)
+    await wire.theirs.send_all(data)
+
+
 @pytest.mark.parametrize("case", ["another wire", "no lost_after", "expired"])
 async def test_no_other_debt_is_inherited(nursery, case):
     wire = Wire(nursery, delay=math.inf)
@@ -137,6 +164,15 @@ async def test_with_ids_an_ordinary_request_waits_for_the_reply_or_for_lost_afte
         await times_out(device, b"1")
         assert await ask(device, b"2") == b"2"
     assert trio.current_time() == goes_at
+
+
+async def test_with_ids_a_long_watchdog_does_not_make_the_wait_longer():
+    async with in_turn(fake := FakeDevice(bytes, LINES)) as device:
+        fake.inject(Drop())
+        with trio.move_on_after(1):
+            await ask(device, b"1", watchdog=math.inf)
+        await ask(device, b"2")
+    assert trio.current_time() == 9
 
 
 async def test_an_urgent_request_goes_at_once_and_is_confirmed_and_closing_waits_for_nothing():

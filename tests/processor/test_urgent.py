@@ -317,6 +317,26 @@ async def test_it_replaces_the_ordinary_command_that_it_would_overtake(
     assert log == [("busy", 0), ("stop", 1)]
 
 
+@pytest.mark.parametrize("nested", ["start", "stop"])
+async def test_it_replaces_that_command_at_any_depth(checked, log, nested):
+    async def start():
+        with pytest.raises(CommandCancelled, match="replaced"):
+            await processor.run(log.work, "start", key="drive")
+
+    async def queue_a_start():
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(processor.run, trio.sleep, 3)
+            await trio.sleep(1)
+            await start()
+
+    async with checked() as processor, trio.open_nursery() as nursery:
+        nursery.start_soon(*[processor.run] * (nested == "start"), queue_a_start)
+        await trio.sleep(2)
+        stop = partial(processor.run, log.work, "stop", key="drive", urgent=True)
+        await (processor.run(stop, urgent=True) if nested == "stop" else stop())
+    assert log == [("stop", 2)]
+
+
 async def test_a_command_may_wait_for_an_enqueued_one_that_is_sure_to_start(checked, log):
     async with checked() as processor:
         async with processor.exclusive(watchdog=9):

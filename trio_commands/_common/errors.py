@@ -65,6 +65,11 @@ def has_cancellation(error: BaseException) -> bool:
     return any(isinstance(leaf, trio.Cancelled) for leaf in leaves(error))
 
 
+def is_deliberate(error: BaseException) -> bool:
+    """True for a `CommandCancelled`, such as `Halted`, and for a group of nothing else."""
+    return all(isinstance(leaf, CommandCancelled) for leaf in leaves(error))
+
+
 def describe(error: BaseException) -> str:
     """The error as the last line of a traceback shows it."""
     return f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -9,7 +9,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.nurseries import BareNursery
-from trio_commands._processor.rules.job import running_job
+from trio_commands._processor.rules.job import Job, running_job
 from trio_commands.chains._failures import logger
 
 
@@ -58,10 +58,12 @@ class Shield:
             self.cancel_scope.deadline = min(
                 self.cancel_scope.deadline, trio.current_time() + self.timeout
             )
-            self._excuse_command_until(self.cancel_scope.deadline)
+            if not self.done.is_set():
+                self._excuse_command_until(self.cancel_scope.deadline)
 
     def _excuse_command_until(self, time: float) -> None:
         """Cleanup outlasts the watchdog on purpose, so the command must not be reported stuck."""
-        if self._job is not None:
-            self._is_excused = True
-            self._job.owner.excuse(self._job, self, time)
+        job, self._is_excused = self._job, True
+        while isinstance(job, Job) and job.token is not None and job.owner.trio_thread.is_here:
+            job.owner.deadlines.excuse(job, self, time, has_ended=self.done.is_set())
+            job = job.token.old_value if job.context is None else None  # The command around it.

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from math import inf
 from typing import Any
 
 import trio
 from trio.lowlevel import enable_ki_protection
 
-from trio_commands import Command, State
+from trio_commands import Command
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.trio_thread import current_trio_thread
 from trio_commands._common.workarounds.wakeup import Wakeup
 from trio_commands._processor.rules.job import WITH_PROCESSOR
 from trio_commands._processor.running.kinds import NO_RESULT
@@ -53,7 +56,8 @@ class ChainCommand(Command[Context]):
         self, section: Section, source: StepSource, context: Mapping[str, Any] | None
     ) -> None:
         self.context = scope_inside(context)
-        self.context._interrupt = self._interrupt
+        # Weakly, or the scope that this command returns would be part of a reference cycle.
+        self.context._interrupt = partial(_interrupt, weakref.ref(self))
         self._section, self._source = section, source
         self._steering = Steering()
         self._run: ChainRun | None = None
@@ -70,7 +74,7 @@ class ChainCommand(Command[Context]):
     @property
     def deadline(self) -> float:
         """When the command times out, unless its running steps end first."""
-        watchdog = self._steering.watchdog if self.state is State.RUNNING else None
+        watchdog = self._steering.watchdog
         return min(super().deadline, inf if watchdog is None else watchdog.deadline)
 
     @enable_ki_protection
@@ -94,6 +98,7 @@ class ChainCommand(Command[Context]):
         Raises:
             RuntimeError: The caller is a step of this command, so would deadlock.
         """
+        current_trio_thread()  # In asyncio, its error names the cure.
         await (trio.lowlevel.checkpoint() if self._run is None else self._run.wait_paused())
 
     @enable_ki_protection
@@ -114,26 +119,29 @@ class ChainCommand(Command[Context]):
                     raise
             finally:
                 watchdog.stop()
+                steering.watchdog = None
             nursery.cancel_scope.cancel()
         return NO_RESULT if run._state.is_interrupted else self.context
+
+    def on_reset(self) -> None:
+        """Each use from a `CommandPool` is a new run, with a scope of its own and no pause."""
+        ChainCommand.__init__(self, self._section, self._source, self.context.parent)
 
     def _default_name(self) -> str:
         return self._section.label
 
     def _feed_watchdog(self, seconds: float | None) -> None:
-        if (watchdog := self._steering.watchdog) is not None:
+        if (watchdog := self._steering.watchdog) is None:  # A listener has heard of the start.
+            super()._feed_watchdog(seconds)
+        else:
             self._job.call_soon(watchdog.reset, seconds, current_cursor.get())
 
     def _time_out(self, path: str) -> None:
-        assert self._steering.watchdog is not None
+        if self._steering.watchdog is None:  # It has ended.
+            return
         self._job.time_out(
             f"passed its watchdog of {self._steering.watchdog.seconds:g} s in {path}"
         )
-
-    def _interrupt(self) -> None:
-        self.cancel()
-        if self._run is not None:  # From another thread, only this can stop the very next step.
-            self._run.interrupt()
 
     @enable_ki_protection
     async def _cancel_if_left_paused(self, run: ChainRun) -> None:
@@ -142,6 +150,13 @@ class ChainCommand(Command[Context]):
         await run.wait_paused()
         if self._steering.cursors:  # Otherwise all the steps have run.
             self._job.cancel(WITH_PROCESSOR)
+
+
+def _interrupt(reference: weakref.ref[ChainCommand]) -> None:
+    if (command := reference()) is not None:
+        command.cancel()
+        if command._run is not None:  # From another thread, only this stops the very next step.
+            command._run.interrupt()
 
 
 class _OnVerdict(Wakeup):

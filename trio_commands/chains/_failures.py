@@ -8,7 +8,7 @@ from math import inf
 from types import TracebackType
 
 from trio_commands._common.base_error import CommandError
-from trio_commands._common.errors import leaves
+from trio_commands._common.errors import is_deliberate, leaves
 from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 
 logger = logging.getLogger("trio_commands.chains")
@@ -77,7 +77,8 @@ def _history(error: BaseException | None) -> Iterator[BaseException]:
 
 def log_dropped(error: BaseException) -> None:
     raise_if_interrupted(error)
-    logger.error("a chain was stopped, and this error could not be raised", exc_info=error)
+    if not is_deliberate(error):  # A halt stops both a chain and the commands that it waits for.
+        logger.error("a chain was stopped, and this error could not be raised", exc_info=error)
 
 
 def shorten_traceback(error: BaseException) -> None:

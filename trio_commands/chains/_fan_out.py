@@ -12,7 +12,7 @@ from trio_commands._common.nurseries import BareNursery
 from trio_commands._common.quantities import check_limit
 from trio_commands.chains._context import Context, current_scope
 from trio_commands.chains._cursor import Cursor, enclosing_cursor
-from trio_commands.chains._interpreter import Passes, run_section
+from trio_commands.chains._interpreter import Passes, hold_if_paused, run_section
 from trio_commands.chains._loops import ForEach, Values
 
 _NO_MORE: Any = object()
@@ -60,7 +60,7 @@ class ParallelForEach(ForEach):
         async with BareNursery() as nursery:
             while True:
                 await places.acquire_on_behalf_of(number := number + 1)
-                await cursor.run.check()
+                await hold_if_paused()
                 if not await self._draw(cursor, ctx, _next_of(draws)):
                     break
                 scope = ctx._child()

@@ -34,6 +34,7 @@ from trio_commands.chains._structure import PlacedStep, Section, innermost
 
 # One item for each pass: None to go ahead, or something to await that says whether to.
 Passes = Iterable[Awaitable[object] | None]
+_NOTHING = nullcontext()
 
 
 @disable_ki_protection
@@ -123,7 +124,8 @@ async def _check(cursor: Cursor) -> bool:
     if run.steps_until_check <= 0:
         run.steps_until_check = STEPS_BETWEEN_CHECKS
         if run.pace.is_due(STEPS_BETWEEN_CHECKS):
-            await trio.lowlevel.cancel_shielded_checkpoint()
+            with _NOTHING if cursor.steering is None else unwatched(cursor):  # Others' time.
+                await trio.lowlevel.cancel_shielded_checkpoint()
             run.pace.restart()
     await run.check()
     cursor.task.custom_sleep_data = cursor  # type: ignore[union-attr]
@@ -153,7 +155,7 @@ async def hold_if_paused(*, after: float | None = None) -> None:
     """
     cursor = calling_cursor()
     steering = cursor.steering if cursor and not cursor.cleanup else None
-    held = steering.between_steps(cursor) if cursor and steering else nullcontext()
+    held = steering.between_steps(cursor) if cursor and steering else _NOTHING
     with held, unwatched(cursor):
         if after is not None:
             await trio.sleep(after)

@@ -171,8 +171,8 @@ class ChainRun:
     def _is_held(self) -> bool:
         if not self._steering.is_paused:
             return False
-        if branches := self._steering.innermost():
-            return self._queue.is_idle or all(each.is_between_steps for each in branches)
+        if self._steering.cursors:
+            return self._queue.is_idle or not self._steering.running
         # With no cursor, the run has yet to start, is about to end, or has only wiretaps left.
         # Wiretaps are never held and may take long, so that last case counts as paused.
         return self._queue.is_closed and bool(self._state.wiretaps.child_tasks)

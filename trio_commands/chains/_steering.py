@@ -37,16 +37,16 @@ class Steering:
     def __init__(self) -> None:
         self.is_paused = False
         self.changed = Broadcast()  # Woken when a pause may have taken hold.
-        self.cursors: dict[Steerable, None] = {}  # Not those of wiretaps and background steps.
+        # How many children each has. Wiretaps and background steps are left out.
+        self.cursors: dict[Steerable, int] = {}
+        self.running: set[Steerable] = set()  # The innermost cursors that are in a step.
         self.watchdog: StepWatchdog | None = None  # Only for a `ChainCommand`.
         self._trio_thread: TrioThread | None = None  # Known once the run has started.
         self._resumed = Broadcast()
 
     def innermost(self) -> list[Steerable]:
         """The innermost cursor of each branch."""
-        cursors = list(self.cursors)
-        parents = {cursor.parent for cursor in cursors}
-        return [cursor for cursor in cursors if cursor not in parents]
+        return [cursor for cursor, children in self.cursors.copy().items() if not children]
 
     def pause(self) -> None:
         self.is_paused = True
@@ -72,26 +72,38 @@ class Steering:
 
     def enter(self, cursor: Steerable) -> None:
         self._trio_thread = self._trio_thread or current_trio_thread()
-        self.cursors[cursor] = None
+        self.cursors[cursor] = 0
+        self._count(cursor, 0)
+        self._count(cursor.parent, +1)
         if self.watchdog is not None:
             self.watchdog.enter(cursor, cursor.parent)
 
     def leave(self, cursor: Steerable) -> None:
         del self.cursors[cursor]
+        self.running.discard(cursor)
+        self._count(cursor.parent, -1)
         if self.watchdog is not None:
             self.watchdog.leave(cursor, cursor.parent)
         if self.is_paused:
             self.changed.wake()
 
+    def _count(self, cursor: Steerable | None, more_children: int) -> None:
+        if cursor is not None and cursor in self.cursors:
+            self.cursors[cursor] += more_children
+            is_running = not (self.cursors[cursor] or cursor.is_between_steps)
+            (self.running.add if is_running else self.running.discard)(cursor)
+
     @contextmanager
     def between_steps(self, cursor: Steerable) -> Iterator[None]:
         """In this block the cursor runs no step, so `wait_paused` need not wait for it."""
         cursor.is_between_steps = True
+        self._count(cursor, 0)
         self.changed.wake()
         try:
             yield
         finally:
             cursor.is_between_steps = False
+            self._count(cursor, 0)
 
     async def wait_resumed(self) -> None:
         while self.is_paused:

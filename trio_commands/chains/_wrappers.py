@@ -14,7 +14,13 @@ from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.callables import check_plain, name_of
 from trio_commands._common.calling import call_user
-from trio_commands._common.errors import CommandCancelled, CommandTimeoutError, describe, leaves
+from trio_commands._common.errors import (
+    CommandCancelled,
+    CommandTimeoutError,
+    describe,
+    is_deliberate,
+    leaves,
+)
 from trio_commands._common.quantities import check_count, check_duration
 from trio_commands._common.workarounds.interruptions import raise_if_interrupted
 from trio_commands.chains._context import Context, current_scope
@@ -247,7 +253,8 @@ def wiretap(step: Step) -> Step:
                 await work()
         except Exception as error:
             raise_if_interrupted(error)
-            logger.exception("wiretap %r failed", name_of(step))
+            if not (is_deliberate(error) and trio.current_effective_deadline() == -inf):
+                logger.exception("wiretap %r failed", name_of(step))
 
     @enable_ki_protection
     async def run(ctx: Context) -> None:

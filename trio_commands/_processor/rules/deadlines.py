@@ -33,9 +33,11 @@ class Deadlines:
         if job.deadline < self._next_watchdog:
             self._look_after(job.deadline)
 
-    def excuse(self, job: Job, cleanup: object, until: float) -> None:
-        """Give no warning of this job before `until`, as `cleanup` may keep it running."""
-        self._excuses.setdefault(job, {})[cleanup] = until
+    def excuse(self, job: Job, cleanup: object, until: float, *, has_ended: bool) -> None:
+        """A chain's cleanup may keep this job past its watchdog, and that is no sign of trouble."""
+        ends = self._excuses.setdefault(job, {})
+        ends.pop(cleanup, None)
+        ends[None if has_ended else cleanup] = until  # Of those that have ended, the last counts.
         self._look_after(until)
 
     def _look_after(self, time: float) -> None:

@@ -63,11 +63,11 @@ class Owner(Protocol):
     label: str
     trio_thread: TrioThread
     refuses_work: TrioEvent
+    deadlines: Any
     now: Callable[[], float]
 
     def withdraw(self, job: Job) -> None: ...
     def watch(self, job: Job) -> None: ...
-    def excuse(self, job: Job, cleanup: object, until: float) -> None: ...
     def report(self, job: Job, kind: EventKind, detail: Any) -> None: ...
     def halts(self, job: Job) -> bool: ...
     def refuse_deadlock(self, task: Any, waiting_for: str, job: Job | None = None) -> None: ...
@@ -111,6 +111,7 @@ class Job:
         "sent",
         "since",
         "state",
+        "token",
         "verdict",
         "wakeup",
     )
@@ -137,6 +138,7 @@ class Job:
         self.scope: CancelScope | None = None
         self.wakeup: Wakeup | None = None
         self.listeners: dict[object, Listener] | None = None
+        self.token: Any = None  # While it executes, this restores `running_job`.
         self._id: int | None = None
 
     @property

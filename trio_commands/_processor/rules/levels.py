@@ -28,7 +28,6 @@ class Turn:
         "id_token",
         "inner",
         "is_cleanup",
-        "job_token",
         "level",
         "older_nurseries",
         "skips_recovery",
@@ -51,8 +50,7 @@ class Turn:
         self.older_nurseries = 0 if is_own else len(task.child_nurseries)
         self.inner: Level | None = None
         self.is_cleanup = False  # True in `recover` or `on_cancel`, whose commands pass a halt.
-        self.job_token: Any = None  # The two tokens restore the task's contextvars.
-        self.id_token: Any = None
+        self.id_token: Any = None  # It restores the task's `enclosing_id`.
         held[task] = self
         level.turns[self] = None
 

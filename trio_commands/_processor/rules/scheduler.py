@@ -272,12 +272,6 @@ class Scheduler:
         )
         recovery.hold_timer(is_held_up, self.now())
 
-    def excuse(self, job: Job, cleanup: object, until: float) -> None:
-        """A chain's cleanup may keep this job, and those around it, past their watchdogs."""
-        for holder in (job, *(turn.holder for turn in job.level.enclosing_turns())):
-            if isinstance(holder, Job) and holder.phase is EXECUTING:
-                self.deadlines.excuse(holder, cleanup, until)
-
     def on_alarm(self) -> None:
         now = self.now()
         for job in self.deadlines.late_jobs(now):
@@ -317,6 +311,7 @@ class Scheduler:
         return (
             not (level.queue.size or self.publisher.may_be_heard or options.preempt)
             and self.current_halt is None
+            and options.key is None
             and (is_ordinary or (self._obstacle(job) is None and self._refusal(job) is None))
             and self.action_for(job) is START
         )
@@ -377,8 +372,10 @@ class Scheduler:
             self.publisher.publish(job, PENDING, replaced)
         if replaced is not None:
             replaced.cancel(_REPLACED)
-        if options.urgent and (overtaken := level.queue.ordinary_with(options.key)) is not None:
-            overtaken.cancel(_REPLACED)  # Or it would run afterwards, and undo the urgent job.
+        if options.urgent and options.key is not None:
+            for each in (self.top, *self._nested):  # It overtakes the jobs at every level.
+                if (overtaken := each.queue.ordinary_with(options.key)) is not None:
+                    overtaken.cancel(_REPLACED)  # Or it would run afterwards, and undo this job.
         if options.preempt:
             for other in self.running_at(level):
                 if not (other.options.preempt or other.options.urgent):

@@ -10,7 +10,7 @@ from trio.lowlevel import Task, checkpoint_if_cancelled, enable_ki_protection
 
 from trio_commands._common.callables import name_of
 from trio_commands._common.calling import call_user
-from trio_commands._common.errors import CommandCancelled
+from trio_commands._common.errors import is_deliberate
 from trio_commands._common.events import enclosing_id
 from trio_commands._common.workarounds.interruptions import interruptions_in, raise_if_interrupted
 from trio_commands._common.workarounds.wakeup import Wakeup
@@ -91,7 +91,7 @@ async def execute(scheduler: Scheduler, job: Job, task: Task) -> None:
 def begin(scheduler: Scheduler, job: Job, turn: Turn) -> bool:
     """Announce a job that has its turn and its watchdog. False if the job was ended meanwhile."""
     publisher, level = scheduler.publisher, job.level
-    turn.job_token = _set_running(job)
+    job.token = _set_running(job)
     turn.id_token = enclosing_id.set(job.id) if publisher.observers else None
     publisher.publish(job, RUNNING)
     if level.queue.submitters:
@@ -120,7 +120,7 @@ def note_error(scheduler: Scheduler, job: Job, error: BaseException) -> bool:
         job.late_outcome = outcome.Error(error)
         # A halt cancels both a command and the commands that it waits for. The outer command then
         # sees `Halted`, which is not worth logging.
-        if not (job.verdict is CANCELLED and isinstance(error, CommandCancelled)):
+        if not (job.verdict is CANCELLED and is_deliberate(error)):
             logger.error("command %r raised after its ending was decided", job.name, exc_info=error)
     return True
 
@@ -128,8 +128,9 @@ def note_error(scheduler: Scheduler, job: Job, error: BaseException) -> bool:
 def end(scheduler: Scheduler, job: Job, turn: Turn, is_raised: bool) -> None:
     """Restore the contextvars and end the job. A failure that nobody will raise is logged."""
     # An enqueued job has its own contextvars, which are thrown away with the job.
-    if turn.job_token is not None and job.context is None:
-        _reset_running(turn.job_token)
+    token, job.token = job.token, None
+    if token is not None and job.context is None:
+        _reset_running(token)
     if turn.id_token is not None:
         enclosing_id.reset(turn.id_token)
     if job.verdict is not FINISHED and not is_raised:

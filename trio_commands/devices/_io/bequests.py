@@ -14,7 +14,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from math import inf
 from typing import NamedTuple
 
 import trio
@@ -40,7 +39,7 @@ _in_this_run = trio.lowlevel.RunVar[list[_Bequest]]("bequests")
 def inheriting(core: Core, connect: object) -> Iterator[None]:
     """Take over the wire's debts for this block, and pass on those that are left at its end."""
     policy, clock = core.settings.policy, trio.lowlevel.current_clock()
-    if policy.missing is not OWE or policy.lost_after == inf:
+    if policy.missing is not OWE:
         yield
         return
     address = os.path.realpath(str(connect)) if isinstance(connect, Serial) else connect
@@ -57,4 +56,5 @@ def inheriting(core: Core, connect: object) -> Iterator[None]:
     try:
         yield
     finally:
-        bequests += [_Bequest(wire, request, ends_at, now) for request, ends_at in core.bequests()]
+        debts = core.bequests(now(), is_torn=core.reader.has_unfinished)
+        bequests += [_Bequest(wire, request, ends_at, now) for request, ends_at in debts]

@@ -28,6 +28,7 @@ from typing import NamedTuple
 from trio_commands._common.timers import Timers
 from trio_commands.devices._protocol.entries import Entry
 from trio_commands.devices._protocol.reader import Reader
+from trio_commands.devices._protocol.resync import FORGET
 from trio_commands.devices._protocol.vocabulary import Settings
 
 LOSSES_BEFORE_REST = 3
@@ -50,6 +51,8 @@ class Expiry:
 
     def extra_time(self, entry: Entry) -> float:
         """By how much the entry's watchdog was longer than the device's."""
+        if self._settings.policy.missing is FORGET:
+            return 0.0  # An id tells a later reply apart, so nothing is gained by waiting longer.
         return max(0.0, entry.deadline - (entry.made_at + self._settings.watchdog))
 
     def due(self, entry: Entry) -> float:

@@ -92,28 +92,38 @@ class Outages:
                 tail.forget_at = now + self._settings.watchdog
             self._ledger.start_clock(tail, now)
 
-    def bequests(self) -> list[tuple[Request, float]]:
-        """The debts of a device that has closed, each with the time when it would be given up."""
-        debts = ((entry, self._ledger.expiry.due(entry)) for entry in self._ledger.entries())
-        return [(_tests_of(entry), due) for entry, due in debts if due != inf]
+    def bequests(self, now: float, *, is_torn: bool) -> list[tuple[Request, float]]:
+        """The debts of a device that has closed, each with the time when it is to be given up.
+
+        A request with no watchdog leaves a debt that never expires. That one gets `lost_after`.
+        """
+        expiry, left = self._ledger.expiry, []
+        for entry in self._ledger.entries():
+            ends_at = now + expiry.lost_after if (due := expiry.due(entry)) == inf else due
+            left += [] if ends_at == inf else [(_tests_of(entry, is_torn), ends_at)]
+        return left
 
     def inherit(self, request: Request, now: float, ends_at: float) -> None:
         """Take over a debt from the wire's last owner, to be given up at `ends_at`."""
-        self._ledger.enter(entry := Entry(request, Mailbox(), mark=0), now)
-        entry.written_at = ends_at - self._ledger.expiry.lost_after
+        self._ledger.enter(entry := Entry(request, Mailbox(), mark=0, written_at=now), now)
+        if (lost_after := self._ledger.expiry.lost_after) == inf:
+            entry.forget_at = ends_at
+        else:
+            entry.written_at = ends_at - lost_after
         self._ledger.owe(entry, DebtKind.REPLY, now)
 
     def _tails(self) -> list[Entry]:
         return [e for e in self._ledger.lanes.get(None, ()) if e.debt and e.debt.is_tail]
 
 
-def _tests_of(debt: Entry) -> Request:
+def _tests_of(debt: Entry, is_torn: bool) -> Request:
     """What the wire's next owner needs to recognise this reply: its tag, `accept` and `is_last`.
 
-    If an echo or a prompt may still come, those tests cannot tell where the reply ends. The next
-    owner then gets the tag alone, and swallows all of that tag's frames until the debt expires.
+    If an echo, a prompt or the tail of a torn frame may still come, those tests cannot tell where
+    the reply ends. The next owner then gets the tag alone, and swallows all of that tag's frames
+    until the debt expires.
     """
     request = debt.request
-    if debt.awaits_echo or request.conversation is not None:
+    if is_torn or debt.awaits_echo or request.conversation is not None:
         return Request(b"", request.tag)
     return Request(b"", request.tag, request.accept, request.is_last)
