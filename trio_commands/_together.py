@@ -11,6 +11,7 @@ from trio.lowlevel import enable_ki_protection
 
 from trio_commands._common.errors import is_cancellation, leaves, reraise
 from trio_commands._common.nurseries import BareNursery
+from trio_commands._common.signals import guard
 from trio_commands._common.workarounds.blocks import protected_block
 
 A = TypeVar("A")
@@ -133,6 +134,9 @@ class _Group:
         errors = news if ending is None else [ending, *news]
         failures = [error for error in errors if not is_cancellation(error)]
         is_ctrl_c = all(isinstance(error, KeyboardInterrupt) for error in failures)
+        exits = [error for error in failures if isinstance(error, SystemExit)]
+        if exits and all(map(guard.has_stopped, failures)):  # After a signal, each device has one.
+            reraise(exits[0])
         if len(failures) > 1 and not is_ctrl_c:
             raise BaseExceptionGroup("errors in open_all", failures) from None
         if errors:

@@ -64,13 +64,8 @@ def is_starting_a_task(frame):
     )
 
 
-def is_in_a_sorted_list(frame):
-    """An exit there leaves the queue's length wrong, and the processor then never closes."""
-    return any("sortedcontainers" in outer.f_code.co_filename for outer, _ in walk_stack(frame))
-
-
 def exit_soon(_, frame):
-    if not (is_starting_a_task(frame) or is_in_a_sorted_list(frame)):
+    if not is_starting_a_task(frame):
         sys.exit(3)
     signal_again()
 

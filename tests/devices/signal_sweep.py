@@ -252,7 +252,7 @@ def is_beyond_help(signal_number, frame):
     code = frame.f_code
     is_before_try = code.co_name == "_close_when_told" and frame.f_lineno == code.co_firstlineno
     abandons_nursery = code.co_name == "unrolled_run" and trio.__version__ < "0.31"
-    hangs_an_exit = is_before_try or abandons_nursery or heater.is_in_a_sorted_list(frame)
+    hangs_an_exit = is_before_try or abandons_nursery
     return heater.is_starting_a_task(frame) or (signal_number == signal.SIGTERM and hangs_an_exit)
 
 

@@ -120,7 +120,7 @@ def test_a_forked_child_does_not_write_its_parents_rows_a_second_time(bench, csv
 # One SystemExit
 
 
-@pytest.mark.parametrize("kind", ["trio", "blocking", pytest.param("asyncio", marks=long)])
+@kinds("open_all", "blocking")
 def test_a_finally_that_saves_the_data_is_cut_by_no_later_signal(bench, kind):
     saves = """
         except SystemExit as exit:

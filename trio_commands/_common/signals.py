@@ -183,9 +183,11 @@ class Guard:
     # Forking. A signal that reached the child before it had the default handlers would be lost.
 
     def before_fork(self) -> None:
+        assert sys.platform != "win32"
         self._fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
     def after_fork_in_parent(self) -> None:
+        assert sys.platform != "win32"
         signal.pthread_sigmask(signal.SIG_SETMASK, self._fork.mask)
 
     def after_fork_in_child(self) -> None:

@@ -88,8 +88,9 @@ class Queue:
         rank = job.options.rank
         older = None if job.options.key is None else self._take_key(job)
         is_heir = older is not None and older.phase is QUEUED and older.options.rank == rank
-        job.place, job.phase = _place(job, rank, older if is_heir else None), QUEUED
+        job.place = _place(job, rank, older if is_heir else None)
         self._add(job, None)
+        job.phase = QUEUED  # Only now, in case a signal handler's `sys.exit` lands in the list.
         self.size += 1
         return older
 
