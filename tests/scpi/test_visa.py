@@ -59,7 +59,7 @@ async def test_ordinary_use_reads_once_for_each_query_and_draws_no_error(status)
     samples = bytes(range(256)) * 400
     with Smu({b"CURV?": b"#6102400" + samples + b"\n"}, status=status) as server:
         async with opened(server, on_close="OUTP OFF") as smu:
-            assert smu.identity == IDENTITY
+            assert (smu.identity, smu.device.processor.name) == (IDENTITY, server.resource)
             await smu.write("OUTP ON")
             await smu.write_block("DATA", b"?\n" * 50_000)
             assert await smu.query_values("VOLT 1;ECHO? 1.5,2") == [1.5, 2]
@@ -131,12 +131,13 @@ async def test_the_rest_of_a_reply_that_timed_out_answers_nothing(status):
             assert await smu.query("ECHO? next") == "next"
 
 
-async def test_while_a_query_is_slow_only_the_status_byte_is_read():
+@pytest.mark.parametrize("status", ["mav", "deaf"])
+async def test_while_a_query_is_slow_only_the_status_byte_is_read(status):
     async def finish_later():
         await until(lambda: len(server.calls) > start + 5)
         server.finish()
 
-    with Smu() as server:
+    with Smu(status=status) as server:
         async with opened(server) as smu, trio.open_nursery() as nursery:
             start = len(server.calls)
             nursery.start_soon(finish_later)
@@ -164,6 +165,19 @@ async def test_a_late_reply_answers_no_other_query(status, can_clear, keeps_unre
             await until(lambda: b"SLOW?" in server.received)
             server.finish()
             assert [await smu.query(f"ECHO? {n}") for n in range(3)] == ["0", "1", "2"]
+
+
+async def test_a_late_reply_that_comes_while_a_probe_waits_draws_no_further_read():
+    async def finish_later():
+        await trio.sleep(SHORT)
+        server.finish()
+
+    with Smu(status=None) as server:
+        async with opened(server) as smu, trio.open_nursery() as nursery:
+            await abandon(server, smu)
+            nursery.start_soon(finish_later)
+            assert await smu.query("ECHO? next") == "next"
+        assert server.errors == [] and CLEAR not in server.calls
 
 
 @POLLED_OR_NOT
@@ -204,6 +218,14 @@ async def test_a_slow_query_is_cleared_once_a_reply_has_confirmed_every_command(
             await abandon(server, smu)
             assert await smu.query("ECHO? next") == "next"
         assert (server.calls.count(CLEAR), server.errors) == (1, [])
+
+
+async def test_an_urgent_write_ends_a_slow_query_when_that_is_safe():
+    with Smu() as server:
+        async with opened(server) as smu:
+            await abandon(server, smu)
+            await smu.write("OUTP OFF", urgent=True)
+            assert server.obeyed == [b"OUTP OFF"]
 
 
 @pytest.mark.parametrize("messages", [["VOLT 1", "SLOW?"], ["VOLT 1;SLOW?"]])
@@ -257,6 +279,61 @@ async def test_opening_clears_away_no_command_of_an_earlier_program(caplog):
 # on_close
 
 
+async def test_on_close_clears_a_slow_query_before_its_first_write_only():
+    async def slow_check(smu):
+        await abandon(server, smu)
+        await smu.write("BEEP")
+        server.finish()
+
+    with Smu() as server:
+        async with opened(server, on_close=["OUTP OFF", slow_check]) as smu:
+            await smu.write("OUTP ON")
+            await abandon(server, smu)
+        assert server.obeyed == [b"OUTP ON", b"OUTP OFF", b"BEEP"]
+        assert server.calls.count(CLEAR) == 1
+
+
+@pytest.mark.parametrize("on_close", ["OUTP OFF", lambda smu: smu.query("OUTP OFF;*OPC?")])
+async def test_with_no_status_byte_on_close_waits_for_the_read_to_end(on_close):
+    async def finish_later():
+        await trio.sleep(1)  # Three tries of on_close would have timed out by now.
+        server.finish()
+
+    with Smu(status=None, can_clear=False) as server:
+        async with trio.open_nursery() as nursery:
+            async with opened(server, watchdog=0.3, on_close=on_close) as smu:
+                await abandon(server, smu)
+                nursery.start_soon(finish_later)
+        assert server.obeyed == [b"OUTP OFF"]
+
+
+async def test_on_close_gets_through_a_link_that_broke_during_a_slow_query(caplog):
+    with Smu() as server:
+        async with opened(server, on_close="OUTP OFF") as smu:
+            await smu.write("OUTP ON")
+            await time_out(smu, "SLOW?")
+            await until(lambda: b"SLOW?" in server.received)
+            await smu.write("BEEP", urgent=True)
+            server.hang_up()
+        assert server.obeyed == [b"OUTP ON", b"OUTP OFF"]
+
+
+async def test_on_close_is_repeated_if_its_write_only_seemed_to_succeed(caplog):
+    with Smu() as server:
+        async with opened(server, on_close="OUTP OFF"):
+            server.loses_a_write = True
+        assert server.obeyed == [b"OUTP OFF"]
+
+
+async def test_on_close_is_not_joined_to_half_a_message(caplog):
+    with Smu() as server:
+        async with opened(server, on_close="OUTP OFF") as smu:
+            server.takes_bytes = 12
+            with pytest.raises(ConnectionLost, match="Timeout expired"):
+                await smu.write_block("DATA", bytes(100))
+        assert server.obeyed == [b"OUTP OFF"]
+
+
 AT_EXIT = """
 import sys, pyvisa
 from trio_commands import ProcessorThread
@@ -291,6 +368,7 @@ def test_on_close_runs_at_the_exit_of_the_interpreter():
         assert server.obeyed == [b"OUTP ON", b"OUTP OFF"]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGTERM")
 async def test_on_close_runs_after_sigterm_in_a_slow_query():
     with Smu() as server, start(UNTIL_SIGTERM, server) as child:
@@ -334,6 +412,18 @@ async def test_after_a_power_cycle_in_a_slow_query_on_connect_runs_again(status,
                 await smu.query("SLOW?")
             assert await smu.query("ECHO? next") == "next"
         assert server.obeyed == [b"VOLT 1"] * 2
+
+
+async def test_a_new_connection_waits_for_the_read_of_the_old_one():
+    with Smu(status=None) as server:
+        async with opened(server) as smu:
+            await abandon(server, smu)
+            smu.device.reconnect()
+            await trio.sleep(0.3)
+            assert server.calls.count(CREATE_LINK) == 1
+            server.finish()
+            assert await smu.query("ECHO? next") == "next"
+        assert server.calls.count(CREATE_LINK) == 2
 
 
 async def test_a_recording_can_be_replayed_with_no_visa(tmp_path):

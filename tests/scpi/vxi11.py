@@ -35,6 +35,7 @@ class Smu:
     Args:
         replies: The bytes for further queries.
         status: "mav", or "blank" for a status byte that is always 0, or None for none at all.
+            With "deaf", polls time out during a slow query.
         can_clear: False to refuse device clear.
         keeps_unread: True to break the rule of error -410, as simple instruments do.
         round_trip: Seconds that each call takes.
@@ -47,6 +48,7 @@ class Smu:
         self.status, self.can_clear, self.keeps_unread = status, can_clear, keeps_unread
         self.round_trip = round_trip
         self.takes_bytes = None  # If a number, a write times out after that many.
+        self.loses_a_write = False  # It seems to succeed, as on a dead HiSLIP connection.
         self.calls, self.received, self.obeyed, self.errors = [], [], [], []
         self._changed = threading.Condition()
         self._connections = set()
@@ -152,6 +154,8 @@ class Smu:
 
     def _write(self, arguments, _):
         data = _bytes_at(16, arguments)
+        if self.loses_a_write:
+            return _numbers(0, len(data))
         if (taken := self.takes_bytes) is not None:
             self._partial, self.takes_bytes = self._partial + data[:taken], None
             return _numbers(IO_TIMEOUT, taken)
@@ -179,7 +183,12 @@ class Smu:
         return _numbers(0, END_REASON * ends, len(data)) + data + bytes(-len(data) % 4)
 
     def _read_stb(self, *_):
-        is_set = self.status == "mav" and bool(self._output)
+        if self.loses_a_write:
+            self.loses_a_write = False
+            self.hang_up()
+        if self.status == "deaf" and self._rest is not None:
+            return _numbers(IO_TIMEOUT, 0)
+        is_set = self.status != "blank" and bool(self._output)
         return _numbers(0 if self.status else NOT_SUPPORTED, MAV * is_set)
 
     def _clear(self, *_):
