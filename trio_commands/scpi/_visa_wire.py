@@ -75,7 +75,8 @@ class VisaWire(Wire, trio.abc.Channel[bytes]):
         A new message destroys the reply to an unanswered query. The device would take the next
         reply for that one, and the query of `on_close` would time out.
         """
-        if self._is_closing and self._awaited is not None:
+        if self._is_closing and device.state is DeviceState.OUT_OF_STEP:
+            device.require_resync()  # Or it would wait for a probe that was destroyed in that way.
             patience = self._worker.seconds_until_free() + self._watchdog
             with trio.move_on_after(patience), suppress(RecoveryError):
                 await device.wait_for(DeviceState.READY)
