@@ -320,7 +320,7 @@ async def test_a_query_of_on_close_is_answered_at_the_first_try_after_a_clear():
 
 
 @pytest.mark.parametrize("on_close", ["OUTP OFF", lambda smu: smu.query("OUTP OFF;*OPC?")])
-async def test_with_no_status_byte_on_close_waits_for_the_read_to_end(on_close):
+async def test_with_no_status_byte_on_close_waits_for_the_read_to_end(on_close, caplog):
     async def finish_later():
         await trio.sleep(1)  # Three tries of on_close would have timed out by now.
         server.finish()
@@ -342,7 +342,9 @@ async def test_on_close_gets_through_a_link_that_broke_during_a_slow_query(caplo
             await until(lambda: b"SLOW?" in server.received)
             await smu.write("BEEP", urgent=True)
             server.hang_up()
+            left_at = trio.current_time()
         assert server.obeyed == [b"OUTP ON", b"OUTP OFF"]
+        assert trio.current_time() - left_at < LONG / 2  # No probe's read was in the way.
 
 
 async def test_on_close_is_repeated_if_its_write_only_seemed_to_succeed(caplog):

@@ -32,7 +32,7 @@ from trio_commands.scpi._visa_opening import open_resource
 
 Job = Callable[[], None]
 MAV = 0x10  # "Message available", in the status byte of IEEE 488.2.
-TRIALS, TRIAL_TIME = 2, 0.25  # For how many replies of a connection we look for MAV, and how long.
+TRIALS, TRIAL_TIME = 2, 0.25  # We look for MAV before this many replies, for this long each.
 GRACE = 0.05  # A new message destroys an unread reply, so a query gets this long to be answered.
 LONGEST_PAUSE = 0.02  # Between two polls.
 SHORTEST_TIMEOUT, LONGEST_TIMEOUT = 0.01, 4e6  # VISA counts milliseconds in 32 bits.
@@ -61,7 +61,8 @@ class Worker:
         self._last_query: Outgoing | None = None
         self._is_owed = False  # This outlasts a connection, as the instrument's own state may.
         self._asked_at = self._read_until = -inf
-        self._has_mav = False
+        self._has_mav = False  # This too, since a new connection may find the instrument busy.
+        self._trials_left = TRIALS
 
     def serve(
         self, jobs: SimpleQueue[Job | None], deliver: Callable[[Incoming | Exception], None]
@@ -70,11 +71,12 @@ class Worker:
         with ExitStack() as closing:
             try:
                 self._resource = open_resource(self._visa, closing)
-                self._has_mav, self._trials_left, self._read_until = False, TRIALS, -inf
+                self._read_until = -inf
                 deliver(Incoming(b"", None))
                 for job in iter(jobs.get, None):
                     job()
                     if self._is_time_to_read(jobs) and (reply := self._read()) is not None:
+                        self._trials_left -= 1
                         deliver(Incoming(reply + self._terminator, self._last_query))
             except Exception as error:
                 deliver(error)
@@ -120,11 +122,10 @@ class Worker:
         return True
 
     def _look_for_mav(self) -> None:
-        """The first replies of a connection are those to `*IDN?`, and so should come soon."""
-        now, self._trials_left = monotonic(), self._trials_left - 1
-        until = now + min(TRIAL_TIME, (self._read_until - now) / 2)
+        """The first replies are those to `*IDN?`, and so should come soon."""
+        until = monotonic() + min(TRIAL_TIME, (self._read_until - monotonic()) / 2)
         with suppress(Exception):  # Each backend has its own way to say that it cannot poll.
-            while self._trials_left >= 0 and monotonic() < until and not self._has_mav:
+            while self._trials_left > 0 and monotonic() < until and not self._has_mav:
                 self._has_mav = self._poll(TRIAL_TIME)
                 sleep(0 if self._has_mav else LONGEST_PAUSE / 4)
 
