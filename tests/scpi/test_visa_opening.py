@@ -105,6 +105,25 @@ def test_pyvisa_is_imported_only_to_open_a_visa():
     assert python("-c", program).stdout == "False\n"
 
 
+OFF_THE_MAIN_THREAD = f"""
+import threading, trio
+from trio_commands.scpi import Visa, open_instrument
+
+async def main():
+    async with open_instrument(Visa("{SUPPLY}", "@sim"), on_close="OUTP 0"):
+        pass
+
+thread = threading.Thread(target=trio.run, args=[main])
+thread.start()
+thread.join()
+"""
+
+
+def test_on_close_off_the_main_thread_draws_the_warning_that_tcp_does():
+    [warning] = python("-c", OFF_THE_MAIN_THREAD).stderr.splitlines()
+    assert warning.startswith(SUPPLY) and "main thread" in warning
+
+
 NATIVE = {
     "TCPIP0::192.0.2.7::5025::SOCKET": "TCP('192.0.2.7', 5025)",
     "tcpip::[2001:db8::7]::5025::socket": "TCP('2001:db8::7', 5025)",
