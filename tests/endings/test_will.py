@@ -221,15 +221,15 @@ def test_only_a_revoked_will_does_not_run_at_a_normal_end(bench, program, heard)
 
 @pytest.fixture
 def module(tmp_path, monkeypatch):
-    """Imports some code as `rig`, from a folder that only this process's `sys.path` has."""
+    """Imports some code as `lab_rig`, from a folder that only this process's `sys.path` has."""
 
     def load(code):
-        (tmp_path / "rig.py").write_text(dedent(code))
+        (tmp_path / "lab_rig.py").write_text(dedent(code))
         monkeypatch.syspath_prepend(tmp_path)
-        return __import__("rig")
+        return __import__("lab_rig")
 
     yield load
-    sys.modules.pop("rig", None)
+    sys.modules.pop("lab_rig", None)
 
 
 @long
@@ -294,7 +294,7 @@ def test_addresses_can_be_arguments(note):
 @long
 def test_a_function_that_cannot_be_loaded_is_refused(module, tmp_path):
     rig = module("def off(): pass")
-    (tmp_path / "rig.py").write_text("raise SystemExit('the dongle is in use')")
+    (tmp_path / "lab_rig.py").write_text("raise SystemExit('the dongle is in use')")
     with pytest.raises(RuntimeError, match=r"(?s)could not be loaded.*the dongle is in use"):
         last_will(rig.off)
     assert _will._pipes == {}
@@ -473,9 +473,7 @@ def test_a_multiprocessing_worker_can_have_a_will(bench, tmp_path, method):
         if __name__ == "__main__":
             multiprocessing.get_context({method!r}).Process(target=work).start()
     """
-    (script := tmp_path / "script.py").write_text(bench.prelude + dedent(WILL) + dedent(program))
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    bench.start(f"os.execv(sys.executable, [sys.executable, {str(script)!r}])", env=environment)
+    bench.start(WILL, program, file=tmp_path / "script.py")
     assert (bench.status(), bench.errors, bench.heard) == (0, "", ["SAFE"])
 
 

@@ -183,12 +183,12 @@ class Guard:
     # Forking. A signal that reached the child before it had the default handlers would be lost.
 
     def before_fork(self) -> None:
-        assert sys.platform != "win32"
-        self._fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        if sys.platform != "win32":
+            self._fork.mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
 
     def after_fork_in_parent(self) -> None:
-        assert sys.platform != "win32"
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._fork.mask)
+        if sys.platform != "win32":
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._fork.mask)
 
     def after_fork_in_child(self) -> None:
         self.signal, self._has_handled, self._is_forked = None, False, True

@@ -156,7 +156,9 @@ class _ThreadedPort(Transport):
 
     async def send_rest(self, data: bytes, on_wait: Callable[[], object]) -> None:
         self.sent = Sent.PART  # A write that fails does not say how far it got.
-        on_wait()
+        # A short write has the port's own timeout. Our deadline could cut it for a mere stall.
+        if len(data) * self.seconds_per_byte > 1:
+            on_wait()
         await self._send(data)
 
 
