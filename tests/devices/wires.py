@@ -7,6 +7,7 @@ lower bounds on time are checked.
 
 import math
 import os
+import select
 import socket
 import ssl
 import time
@@ -180,6 +181,8 @@ class Peer:
                 self.streams[-1].receive_stream.put_data(data)
             else:
                 write_now(self._valve.stream, data)
+            if self._pty is not None:  # The kernel passes a pty's bytes on a moment later.
+                select.select([self._pty.slave], [], [], 1)
 
         self._valve.held = data = bytearray()
         for chunk in chunks:
