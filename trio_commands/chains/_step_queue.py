@@ -64,9 +64,7 @@ class StepQueue:
         self._trio_thread = trio_thread
         self._stays_open = stays_open
         self._own: deque[tuple[int, PlacedStep]] = deque()
-        self._taken: tuple[int, PlacedStep] | None = (
-            None  # The current step, if it is a shared one.
-        )
+        self._taken: tuple[int, PlacedStep] | None = None  # The current step, if it is shared.
         self._wakeup = Wakeup()
         self._is_waiting = False
         self.is_closed = False

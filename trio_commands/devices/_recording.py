@@ -104,9 +104,8 @@ class Writer:
         if data is None or len(data) <= MOST_BYTES_A_LINE:
             return self._put(_line(time, event, data))
         for at in range(0, len(data), MOST_BYTES_A_LINE):
-            self._put(
-                _line(time, Happening.MORE if at else event, data[at : at + MOST_BYTES_A_LINE])
-            )
+            part = data[at : at + MOST_BYTES_A_LINE]
+            self._put(_line(time, Happening.MORE if at else event, part))
 
     def close(self) -> None:
         if not self._file.closed:
