@@ -92,6 +92,7 @@ async def test_the_service_stops_at_sigterm():
         signal.raise_signal(signal.SIGTERM)
 
 
+@pytest.mark.long
 def test_the_second_tutorial_heats_a_real_bath_and_then_tests_its_recording(
     capsys, caplog, monkeypatch, tmp_path
 ):

@@ -184,6 +184,7 @@ async def test_a_connection_that_ends_in_mid_frame_adds_no_unknown_debt(wire):
             assert await bus.request(b"a1") == b"re a1"
 
 
+@pytest.mark.long
 async def test_what_is_kept_about_lost_tags_is_bounded():
     async def lose_many(tags):
         for tag in tags:
@@ -262,6 +263,7 @@ async def poll_a_bus(tasks, dead=(), damage=0.0, seconds=60):
 
 
 @pytest.mark.parametrize("tasks", [1, 6])
+@pytest.mark.long
 async def test_dead_units_leave_most_of_the_wire_to_the_others(tasks):
     assert await poll_a_bus(tasks, dead={2, 3, 5}) >= 0.85
 

@@ -97,6 +97,7 @@ def test_at_an_ordinary_exit_a_chain_is_stopped_but_a_device_finishes_its_queue(
     assert (bench.status(), bench.errors, bench.heard[-2:]) == (0, "", ["last", "OFF"])
 
 
+@pytest.mark.long
 def test_a_notebook_restarts_while_another_instrument_is_off(bench, notebook):
     """Jupyter asks the kernel to exit, then sends SIGTERM, and after as long again SIGKILL."""
 

@@ -95,6 +95,7 @@ async def exit_at_a_random_moment(chance, units):
 
 
 @pytest.mark.parametrize("seed", range(4 * len(RUNS)))
+@pytest.mark.long
 async def test_every_exit_at_a_random_moment_of_polling_stops_the_drive_with_no_collision(seed):
     chance = random.Random(seed)
     for run in range(250):

@@ -8,6 +8,7 @@ from tests.helpers import ROOT, python
 DRIVERS = ["bath", "gcode", "modbus", "modbus_rtu", "modem", "uds"]
 
 
+@pytest.mark.long
 def test_they_pass_mypy_strict():
     result = python("-m", "mypy", "--strict", *(f"examples/{d}.py" for d in DRIVERS), cwd=ROOT)
     assert result.returncode == 0, result.stdout

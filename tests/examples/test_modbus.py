@@ -1,3 +1,5 @@
+import pytest
+
 from tests.devices.wires import needs_pty
 from tests.examples.helpers import output_of
 
@@ -11,6 +13,7 @@ def test_the_tcp_demo_survives_a_late_reply_and_draws_it(tmp_path):
 
 
 @needs_pty
+@pytest.mark.long
 def test_the_rtu_demo_reads_the_units_on_both_sides_of_a_dead_one():
     _, first, missing, second = output_of("modbus_rtu.py").splitlines()
     assert (first, second) == ("unit 1: [7, 8]", "unit 2: [7, 8]") and "watchdog" in missing

@@ -130,11 +130,13 @@ def test_a_mistake_in_the_recipe_is_named_with_its_place(tmp_path, text, complai
         load_recipe(path)
 
 
+@pytest.mark.long
 def test_it_passes_mypy_strict():
     result = python("-m", "mypy", "--strict", "examples/rig.py", cwd=ROOT)
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.long
 def test_an_operator_pauses_skips_and_stops_it_in_a_terminal_which_sigterm_restores():
     def expect(pattern):
         screen, deadline = "", time.monotonic() + 90

@@ -47,6 +47,7 @@ def test_the_demo(tmp_path):
         assert abs(datetime.now(UTC) - datetime.fromisoformat(time)) < timedelta(minutes=5)
 
 
+@pytest.mark.long
 def test_it_passes_mypy_strict():
     result = python("-m", "mypy", "--strict", "examples/scpi.py", cwd=ROOT)
     assert result.returncode == 0, result.stdout

@@ -173,6 +173,7 @@ TestResyncing.settings = settings(stateful_step_count=15)
         (Interlock, "_stop_watching_halt", "a restart went unnoticed"),
     ],
 )
+@pytest.mark.long
 def test_the_model_finds_a_rule_that_is_missing(owner, name, fault, monkeypatch, caplog):
     always_none = property(lambda _: None, lambda *_: None)
     stand_in = (lambda *_: None) if hasattr(owner, name) else always_none

@@ -264,6 +264,7 @@ async def test_each_function_of_on_close_is_given_the_instrument_and_passes_the_
     assert meter.messages == [b"OUTP ON", b"OUTP OFF", b"ECHO? 1"]
 
 
+@pytest.mark.long
 def test_a_recording_can_be_explored(tmp_path, caplog):
     async def measure(connect, **options):
         async with open_instrument(connect, on_close=switch_off, **options) as smu:
