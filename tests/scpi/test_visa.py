@@ -354,6 +354,14 @@ async def test_on_close_is_repeated_if_its_write_only_seemed_to_succeed(caplog):
         assert server.obeyed == [b"OUTP OFF"]
 
 
+@pytest.mark.long
+async def test_on_close_gets_through_a_link_that_the_instrument_has_ended(caplog):
+    with Smu() as server:
+        async with opened(server, on_close="OUTP OFF", close_within=9):
+            server.end_links()
+        assert server.obeyed == [b"OUTP OFF"]
+
+
 async def test_on_close_is_not_joined_to_half_a_message(caplog):
     with Smu() as server:
         async with opened(server, on_close="OUTP OFF"):

@@ -94,6 +94,12 @@ class Smu:
             self._connections.clear()
             self._changed.notify_all()
 
+    def end_links(self):
+        """In good order, with no reset. pyvisa-py takes that for silence."""
+        with self._changed:
+            for connection in self._connections:
+                connection.shutdown(socket.SHUT_RDWR)
+
     # The instrument
 
     def _empty(self):

@@ -27,7 +27,7 @@ from trio_commands.scpi._wire import Wire
 
 Function = Callable[[Instrument], object]
 Hook = Function | str
-RECOVER_TIMEOUT = 5  # The default of `open_device`. A probe is repeated after that long.
+RECOVER_TIMEOUT, CLOSE_WITHIN = 5, 30  # The defaults of `open_device`.
 NO_IDENTITY = (
     "open_instrument needs the same answer to *IDN? twice. Check the terminator and the baud rate. "
     "An identity that has # and digits after a comma looks like a block, and needs open_device"
@@ -112,7 +112,7 @@ def _visa_wire(visa: Visa, terminator: str, watchdog: float, options: DeviceOpti
         from trio_commands.scpi._visa_wire import VisaWire
     except ImportError as why:
         raise ImportError("Visa needs PyVISA: install trio-commands with its `visa` extra") from why
-    return VisaWire(visa, terminator, watchdog)
+    return VisaWire(visa, terminator, watchdog, options.get("close_within", CLOSE_WITHIN))
 
 
 def _functions_in(role: str, hooks: Any, terminator: str) -> list[Function]:
@@ -136,7 +136,7 @@ class _Session:
     def __init__(self, wire: Wire, options: DeviceOptions) -> None:
         self._wire = wire
         self._probes = Probes(expects_echo=bool(options.get("echo")))
-        self._probe_time = options.get("recover_timeout", RECOVER_TIMEOUT)
+        self._probe_time = options.get("recover_timeout", RECOVER_TIMEOUT)  # Then it is repeated.
 
     def make_instrument(self, device: Device) -> Instrument:
         self._device, self._interlock = device, Interlock(device)

@@ -87,7 +87,7 @@ class Worker:
     # Jobs
 
     def write(self, message: Outgoing, done: Job) -> None:
-        self._set_timeout(message.watchdog or self._watchdog)
+        self._set_timeout(seconds := message.watchdog or self._watchdog)
         if message.may_clear and self._is_owed:
             with suppress(Exception):  # Not all can clear. If the link is dead, the write will say.
                 self._resource.clear()
@@ -100,7 +100,7 @@ class Worker:
             self._last_query, self._asked_at = message, monotonic()
             self._read_until = message.deadline
         if message.is_closing and self._has_mav:
-            self._poll(self._watchdog)  # On HiSLIP, a write to a dead connection seems to succeed.
+            self._poll(seconds)  # On HiSLIP, a write to a dead connection seems to succeed.
         done()
 
     def expect_another_reply(self) -> None:

@@ -39,10 +39,11 @@ class VisaWire(Wire, trio.abc.Channel[bytes]):
 
     is_address = True
 
-    def __init__(self, visa: Visa, terminator: str, watchdog: float) -> None:
+    def __init__(self, visa: Visa, terminator: str, watchdog: float, close_within: float) -> None:
         super().__init__(self, terminator, block_terminator=True)
         self.framing = _WholeMessages(terminator.encode())
         self._name, self._watchdog = str(visa), watchdog
+        self._longest_stop = close_within / 3  # `on_close` is tried three times.
         self._worker = Worker(visa, terminator.encode(), watchdog)
         self._thread_has_ended = trio.Event()
         self._thread_has_ended.set()
@@ -61,13 +62,16 @@ class VisaWire(Wire, trio.abc.Channel[bytes]):
     ) -> tuple[bytes, CommandOptions]:
         """A command of `on_close` gets no watchdog, or it could use up its tries in the queue.
 
-        It may wait there behind a long read. VISA's own timeout still limits the write itself.
+        It may wait there behind a long read. VISA's own timeout still limits the write itself, and
+        must leave time for another try: pyvisa-py waits it out if the instrument has hung up.
         """
         payload = Outgoing(self.framing.encode(message.data))
         payload.is_query, payload.has_command = is_query, message.has_command
         payload.watchdog = options.get("watchdog") or self._watchdog
-        is_stop = self._is_closing and not is_query
-        return payload, {**options, "watchdog": inf} if is_stop else options
+        if self._is_closing and not is_query:
+            payload.watchdog = min(payload.watchdog, self._longest_stop)
+            return payload, {**options, "watchdog": inf}
+        return payload, options
 
     async def wait_before_query(self, device: Device) -> None:
         """In `on_close`, get back in step first. Its queries are urgent, and so would not wait.
