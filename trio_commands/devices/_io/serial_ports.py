@@ -150,7 +150,7 @@ else:
         def close(self) -> None:
             # Both locks would last as long as any forked child has the descriptor, so we undo them.
             # The locks are not a child's to undo, nor those of an `open` that they have refused.
-            if self._locking_process == os.getpid():
+            if self._locking_process and self._locking_process == os.getpid():
                 self._locking_process = None
                 with suppress(OSError):  # It was unplugged.
                     fcntl.ioctl(self.fileno(), termios.TIOCNXCL)
