@@ -38,6 +38,22 @@ async def test_a_flood_is_logged_sparingly_and_lets_other_tasks_run(peer, nurser
     assert most_at_once <= 2 * 3 * 256  # Three tasks read, each perhaps twice between our turns.
 
 
+@only_on("pty_with_threads")  # There every write needs the writer task.
+@pytest.mark.parametrize("ticks", range(6))
+async def test_a_write_that_begins_while_the_writer_task_sorts_a_flood_goes_out(
+    peer, caplog, ticks
+):
+    async with peer.open() as device:
+        for lines in (200, 300, 500, 600) * 5:
+            await assert_in_step(device, 1)
+            (await peer.prepare(b"x\n" * lines))()
+            while device._core.reader.backlog is None and peer.streams[-1]._port.num_unread_bytes():
+                await trio.lowlevel.checkpoint()
+            for _ in range(ticks):
+                await trio.lowlevel.checkpoint()
+        await assert_in_step(device, 1)
+
+
 async def test_a_reply_that_never_ends_fails_past_64_mib(peer, nursery):
     async def go_on_and_on():
         nonlocal sent

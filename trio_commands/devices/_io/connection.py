@@ -171,7 +171,8 @@ class Connection:
             if outbox.waiting or reader.backlog is not None:
                 has_read_all = await self.catch_up(lambda: self._now() >= self._hurry_at)
                 self._withdraw_cancelled()
-                if self._start_write(has_read_all) or reader.backlog is not None:
+                # A caller may have begun a write while we read, and could not wake this task then.
+                if self._start_write(has_read_all) or outbox.writing or reader.backlog is not None:
                     continue
             await self._driver.writer.wait()
 
