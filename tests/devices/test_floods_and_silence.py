@@ -40,9 +40,7 @@ async def test_a_flood_is_logged_sparingly_and_lets_other_tasks_run(peer, nurser
 
 @only_on("pty_with_threads")  # There every write needs the writer task.
 @pytest.mark.parametrize("ticks", range(6))
-async def test_a_write_that_begins_while_the_writer_task_sorts_a_flood_goes_out(
-    peer, caplog, ticks
-):
+async def test_a_write_goes_out_though_the_writer_task_sorts_a_flood(peer, caplog, ticks):
     async with peer.open() as device:
         for lines in (200, 300, 500, 600) * 5:
             await assert_in_step(device, 1)
