@@ -241,12 +241,18 @@ class _AnyIO(_Opaque):
 
         sock = stream.extra(anyio.abc.SocketAttribute.raw_socket, None)
         super().__init__(stream, receive, stream.send, sock)
+        self._failed_goodbye = OSError, anyio.ClosedResourceError, anyio.BrokenResourceError
 
     async def say_goodbye(self, *, is_confirmed: bool) -> None:
         if self.is_tcp and not is_confirmed:
             with _duplicate(self._socket) as twin:
                 await _linger(twin)
         await self._stream.aclose()
+
+    async def close(self) -> None:
+        """In AnyIO 4.10, a TLS stream whose goodbye fails closes its socket, and then raises."""
+        with suppress(*self._failed_goodbye):
+            await super().close()
 
 
 async def open_transport(connect: Connect, device_name: str) -> Transport:
