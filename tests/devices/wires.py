@@ -207,6 +207,8 @@ class Peer:
         with trio.fail_after(PATIENT):
             while request not in self.received:
                 await self._news.wait()
+        if self.kind == "pty_with_threads":  # Until its thread reports, a write may count as cut.
+            await until(lambda: not self.streams[-1]._output_lock.locked())
 
     async def abandon(self, call, payload, *args, **options):
         """Cancel `call(payload)` once the peer has the payload."""
