@@ -207,8 +207,6 @@ class Peer:
         with trio.fail_after(PATIENT):
             while request not in self.received:
                 await self._news.wait()
-        if self.kind == "pty_with_threads":  # Until its thread reports, a write may count as cut.
-            await until(lambda: not self.streams[-1]._output_lock.locked())
 
     async def abandon(self, call, payload, *args, **options):
         """Cancel `call(payload)` once the peer has the payload."""
@@ -315,6 +313,8 @@ class Peer:
         try:
             while data := await stream.receive_some(self.read_size):
                 self.bytes_received += len(data)
+                if self.kind == "pty_with_threads" and len(data) < 256 and not self.read_pause:
+                    await self._let_write_end()
                 for request in list(self._decoder.feed(data)):
                     await self._answer(request)
                 if self.read_pause:
@@ -324,6 +324,12 @@ class Peer:
             self.endings.append(error)
         finally:
             await trio.aclose_forcefully(valve)
+
+    async def _let_write_end(self):
+        """Until its thread has reported, even a whole write counts as cut if we hang up."""
+        with trio.move_on_after(5):
+            while self.streams[-1]._output_lock.locked():
+                await trio.sleep(0.001)
 
     async def _answer(self, request):
         self.received.append(request)
