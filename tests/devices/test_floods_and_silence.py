@@ -38,6 +38,19 @@ async def test_a_flood_is_logged_sparingly_and_lets_other_tasks_run(peer, nurser
     assert most_at_once <= 2 * 3 * 256  # Three tasks read, each perhaps twice between our turns.
 
 
+@pytest.mark.parametrize("ticks", range(4))
+async def test_one_stray_frame_is_no_flood_though_an_urgent_request_cannot_wait(
+    peer, caplog, ticks
+):
+    async with peer.open(gap=0) as device:
+        for _ in range(10):
+            await assert_in_step(device, 1)
+            (await peer.prepare(b"stray\n"))()
+            for _ in range(ticks):
+                await trio.lowlevel.checkpoint()
+            assert await ask(device, b"a", urgent=True) == b"re:a"
+
+
 @only_on("pty_with_threads")  # There every write needs the writer task.
 @pytest.mark.parametrize("ticks", range(6))
 async def test_a_write_goes_out_though_the_writer_task_sorts_a_flood(peer, caplog, ticks):

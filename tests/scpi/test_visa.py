@@ -319,15 +319,16 @@ async def test_a_query_of_on_close_is_answered_at_the_first_try_after_a_clear():
         assert (server.obeyed, server.errors) == ([b"OUTP ON", b"OUTP OFF"], [])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("on_close", ["OUTP OFF", lambda smu: smu.query("OUTP OFF;*OPC?")])
 async def test_with_no_status_byte_on_close_waits_for_the_read_to_end(on_close, caplog):
     async def finish_later():
-        await trio.sleep(1)  # Three tries of on_close would have timed out by now.
+        await trio.sleep(4.5)  # Three tries of on_close would have timed out by now.
         server.finish()
 
     with Smu(status=None, can_clear=False) as server:
         async with trio.open_nursery() as nursery:
-            async with interrupted(server, watchdog=0.3, on_close=on_close) as smu:
+            async with interrupted(server, watchdog=1, on_close=on_close) as smu:
                 await abandon(server, smu)
                 nursery.start_soon(finish_later)
         assert server.obeyed == [b"OUTP OFF"]

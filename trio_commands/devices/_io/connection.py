@@ -34,6 +34,7 @@ from trio_commands.devices._protocol.vocabulary import Sent
 from trio_commands.devices._recording import Happening
 
 MOST_CATCH_UP = 8 * 2**20  # More bytes than a kernel holds back. Past this, it is a flood.
+LEAST_LOOKS = 4  # Even in a hurry. Seeing that one stray frame was all takes a few.
 Work = Callable[[], Awaitable[None]]
 
 
@@ -130,14 +131,15 @@ class Connection:
 
     async def catch_up(self, is_in_a_hurry: Callable[[], bool]) -> bool:
         """Read all that has arrived. False if we stopped early, for a flood or `is_in_a_hurry`."""
-        cutter = self._reader.cutter
+        cutter, looks = self._reader.cutter, 0
         limit = cutter.end + MOST_CATCH_UP
         while self.is_live:
+            looks += 1
             if self._read_once():
                 await self._let_others_run()
             elif await self.transport.is_quiet():
                 break
-            if cutter.end > limit or is_in_a_hurry():
+            if cutter.end > limit or (looks > LEAST_LOOKS and is_in_a_hurry()):
                 return False
         return True
 
