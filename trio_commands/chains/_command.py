@@ -111,7 +111,7 @@ class ChainCommand(Command[Context]):
         self._run = run = ChainRun(self._section, self._source, self.context, steering)
         async with BareNursery() as nursery:
             nursery.start_soon(watchdog.keep_watch, name=f"{self.name} watchdog")
-            nursery.start_soon(self._cancel_if_left_paused, run, name=f"{self.name} closer")
+            nursery.start_soon(self._cancel_if_left_paused, name=f"{self.name} closer")
             try:
                 await run._drive(None)
             except ChainInterrupted:
@@ -144,12 +144,15 @@ class ChainCommand(Command[Context]):
         )
 
     @enable_ki_protection
-    async def _cancel_if_left_paused(self, run: ChainRun) -> None:
-        """A closing processor waits for its commands, and nobody is left to call `resume`."""
+    async def _cancel_if_left_paused(self) -> None:
+        """A closing processor waits for its commands, and nobody is left to call `resume`.
+
+        One held branch is enough, since the others may be waiting for it, as in a `Race`.
+        """
         await self._job.owner.refuses_work.wait()
-        await run.wait_paused()
-        if self._steering.cursors:  # Otherwise all the steps have run.
-            self._job.cancel(WITH_PROCESSOR)
+        while not self._steering.holds_a_branch:
+            await self._steering.changed.wait()
+        self._job.cancel(WITH_PROCESSOR)
 
 
 def _interrupt(reference: weakref.ref[ChainCommand]) -> None:

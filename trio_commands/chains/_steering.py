@@ -48,6 +48,10 @@ class Steering:
         """The innermost cursor of each branch."""
         return [cursor for cursor, children in self.cursors.copy().items() if not children]
 
+    @property
+    def holds_a_branch(self) -> bool:
+        return self.is_paused and any(cursor.is_between_steps for cursor in self.cursors)
+
     def pause(self) -> None:
         self.is_paused = True
         self.check_after_steps()
