@@ -38,6 +38,8 @@ from trio_commands.chains import (
     wiretap,
     with_timeout,
 )
+from trio_commands.devices import Delimited, open_device
+from trio_commands.testing import FakeDevice
 
 
 def sleeps(seconds, result=None):
@@ -462,3 +464,70 @@ async def test_its_scope_is_freed_without_the_garbage_collector():
         assert data() is None
     finally:
         gc.enable()
+
+
+async def test_another_thread_can_enqueue_it():
+    job = CommandExecutor().add(lambda ctx: ctx["n"] + 1, store_as="n").command({"n": 0})
+    async with open_processor(watchdog=5) as processor:
+        future = await trio.to_thread.run_sync(processor.enqueue_from_thread, job)
+    assert future.result(0) is job.context and job.context["n"] == 1
+
+
+async def test_requests_do_not_feed_the_watchdog():
+    async def chatter(ctx):
+        for _ in range(9):
+            await device.request(b"?")
+            await trio.sleep(1.5)
+
+    fake = FakeDevice(bytes.upper, lines := Delimited(b"\n"))
+    async with open_device(fake.connect, lines, watchdog=5, gap=0) as device:
+        with pytest.raises(CommandTimeoutError, match="chatter"):
+            await device.processor.run(CommandExecutor(chatter).command())
+        assert (trio.current_time(), len(fake.received)) == (5, 4)
+
+
+async def test_a_hang_in_with_timeout_is_retried_and_caught(log):
+    hang = with_timeout(8, lambda _: log.work("attempt", 99))
+    block = TryCatch().add(retry(hang, on=CommandTimeoutError, attempts=2, backoff=1))
+    assert await ending_of(block.do_catch().add(lambda _: log("catch"))) == (17, None)
+    assert log == [("attempt", 0), ("attempt", 9), ("catch", 17)]
+
+
+async def test_cleanup_that_outlasts_the_watchdog_leaves_it_cancelled_and_logs_nothing():
+    block = TryCatch().add(sleeps(3)).do_rollback().add(sleeps(20)).do_finally().add(sleeps(20))
+    async with open_processor(watchdog=5) as processor:
+        job = await processor.enqueue(CommandExecutor(block).command())
+        await trio.sleep(1)
+        job.cancel()
+        assert (await job.wait(), trio.current_time()) == (State.CANCELLED, 41)
+
+
+async def test_a_rollback_that_hangs_after_an_error_meets_the_watchdog_and_then_its_limit(caplog):
+    block = TryCatch(7).add(lambda _: fail(OSError(), 1)).do_rollback().add(sleeps(99))
+    assert await ending_of(block) == (13, "job > step 1 (try) > rollback > step 1 (nap)")
+    assert "a rollback block passed its cleanup_timeout of 7 s" in caplog.messages
+
+
+async def test_time_limit_rolls_it_back(log):
+    block = (
+        TryCatch().add(sleeps(4)).add(sleeps(4)).do_rollback().add(lambda _: log.work("undo", 2))
+    )
+    assert await ending_of(block, time_limit=6) == (8, "command 'job' passed its time_limit of 6 s")
+    assert log == [("undo", 6)]
+
+
+async def test_a_closing_processor_cancels_it_though_another_branch_would_wait_for_ever():
+    abort_button = with_timeout(math.inf, lambda _: trio.sleep_forever())
+    job = CommandExecutor(Race(CommandExecutor(sleeps(2), sleeps(2)), abort_button)).command()
+    async with open_processor(watchdog=5) as processor:
+        await processor.enqueue(job)
+        await trio.sleep(1)
+        job.pause()
+    assert (job.state, trio.current_time()) == (State.CANCELLED, 2)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_the_cleanup_of_a_background_step_is_not_watched(is_nested):
+    slow_to_stop = TryCatch().add(sleeps(99)).do_finally().add(sleeps(3)).add(sleeps(3))
+    steps = background(slow_to_stop), sleeps(1)
+    assert await ending_of(*([CommandExecutor(*steps)] if is_nested else steps)) == (7, None)

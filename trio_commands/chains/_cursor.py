@@ -11,7 +11,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Awaitable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import NamedTuple
 
@@ -236,17 +236,10 @@ def calling_cursor() -> Cursor | None:
     return cursor if cursor is not None and cursor.task is current_task() else None
 
 
-@contextmanager
-def unwatched(cursor: Cursor | None) -> Iterator[None]:
+def unwatched(cursor: Cursor | None) -> AbstractContextManager[None]:
     """The watchdog of a `ChainCommand` does not count this block, and starts afresh after it."""
     watchdog = cursor and cursor.watchdog
-    if cursor and watchdog:
-        watchdog.excuse(cursor)
-    try:
-        yield
-    finally:
-        if cursor and watchdog:
-            watchdog.end_excuse(cursor)
+    return watchdog.excusing(cursor) if watchdog else nullcontext()
 
 
 def check_for_stop() -> Awaitable[None]:

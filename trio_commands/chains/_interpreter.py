@@ -107,11 +107,16 @@ async def run_section(
 async def run_in_nursery(
     cursor: Cursor, ctx: Context, entries: Iterable[PlacedStep], passes: Passes = (None,)
 ) -> None:
-    """`run_section`, with a nursery of its own for the background steps, which end with it."""
-    async with BareNursery() as cursor.nursery:
-        await run_section(cursor, ctx, entries, passes)
-        if cursor.nursery.child_tasks:
-            cursor.nursery.cancel_scope.cancel()
+    """`run_section`, with a nursery of its own for the background steps, which end with it.
+
+    Those steps are not watched, so the wait for their cleanup is not either.
+    """
+    watchdog = cursor.watchdog
+    with _NOTHING if watchdog is None else watchdog.excusing(cursor.parent):
+        async with BareNursery() as cursor.nursery:
+            await run_section(cursor, ctx, entries, passes)
+            if cursor.nursery.child_tasks:
+                cursor.nursery.cancel_scope.cancel()
 
 
 def run_child(parent: Cursor, section: Section, ctx: Context) -> Awaitable[None]:
@@ -124,7 +129,7 @@ async def _check(cursor: Cursor) -> bool:
     if run.steps_until_check <= 0:
         run.steps_until_check = STEPS_BETWEEN_CHECKS
         if run.pace.is_due(STEPS_BETWEEN_CHECKS):
-            with _NOTHING if cursor.steering is None else unwatched(cursor):  # Others' time.
+            with unwatched(cursor):  # This is other tasks' time.
                 await trio.lowlevel.cancel_shielded_checkpoint()
             run.pace.restart()
     await run.check()

@@ -13,7 +13,8 @@ or a backoff holds it, and while `with_timeout` has taken over.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import inf
 from typing import Protocol
 
@@ -58,20 +59,29 @@ class StepWatchdog:
         return min(starts, default=inf) + self.seconds
 
     def enter(self, branch: Watched, parent: Watched | None) -> None:
-        self.excuse(parent or self._outside)
+        self._excuse(parent or self._outside)
         self._branches.add(branch)
         self._watch_afresh(branch)
 
     def leave(self, branch: Watched, parent: Watched | None) -> None:
         self._branches.remove(branch)
         self._timers.cancel(branch)
-        self.end_excuse(parent or self._outside)
+        self._end_excuse(parent or self._outside)
 
-    def excuse(self, branch: Watched) -> None:
+    @contextmanager
+    def excusing(self, branch: Watched | None) -> Iterator[None]:
+        """This block does not count, and the branch's time starts afresh after it."""
+        self._excuse(branch := branch or self._outside)
+        try:
+            yield
+        finally:
+            self._end_excuse(branch)
+
+    def _excuse(self, branch: Watched) -> None:
         self.lap(branch)
         branch.excuses += 1
 
-    def end_excuse(self, branch: Watched) -> None:
+    def _end_excuse(self, branch: Watched) -> None:
         branch.excuses -= 1
         self._watch_afresh(branch)
 
@@ -99,7 +109,7 @@ class StepWatchdog:
             for branch in self._timers.pop_due(now := self.now()):
                 if now < (due := branch.since + self.seconds):
                     self._timers.set(branch, due)
-                elif not branch.excuses:  # Otherwise `end_excuse` sets its timer again.
+                elif not branch.excuses:  # Otherwise `_end_excuse` sets its timer again.
                     self.on_expiry(branch.path)
 
     def stop(self) -> None:
