@@ -48,13 +48,16 @@ WORK = {
     "chain": (lambda ctx: CommandExecutor(push), "add the block itself"),
     "wrapper": (lambda ctx: with_timeout(1, push), "the wrapper itself"),
     "manual": (lambda ctx: manual(lambda ctx, chain: None), "the wrapper itself"),
-    "from_future": (lambda ctx: from_future(Future()), "itself as the step"),
-    "async function": (lambda ctx: push, "push itself"),
-    "partial": (lambda ctx: partial(push), "push itself"),
+    "from_future": (lambda ctx: from_future(Future()), "use it as the step"),
+    "async function": (lambda ctx: push, r"\(push\): use it"),
+    "partial": (lambda ctx: partial(push), r"\(push\): use it"),
     "command": (lambda ctx: Fetch(), r"processor\.run"),
     "coroutine": (forgets_await, r"await push\("),
     "generator": (lambda ctx: (n for n in ()), "plain or async function"),
     "async generator": (lambda ctx: stream(), "plain or async function"),
+    "map": (lambda ctx: map(push, [ctx]), "plain or async function"),
+    "list of coroutines": (lambda ctx: [push(ctx), push(ctx)], r"await push\("),
+    "tuple with a future": (lambda ctx: (None, len, Future()), "from_future"),
 }
 AROUND = {
     "nothing": lambda step: step,
@@ -91,7 +94,7 @@ async def test_dropped_work_is_an_error_that_names_the_cure(work, around):
 
 
 @pytest.mark.parametrize("around", AROUND)
-@pytest.mark.parametrize("work", ["future", "block", "command", "generator"])
+@pytest.mark.parametrize("work", ["future", "block", "command", "generator", "tuple with a future"])
 async def test_work_that_store_as_keeps_is_legal(work, around):
     scope = await CommandExecutor().add(AROUND[around](WORK[work][0]), store_as="kept").run()
     assert scope["kept"]
@@ -112,6 +115,7 @@ async def test_what_only_looks_like_dropped_work_is_legal(around, log):
             lambda ctx: chain.add(lambda _: log("added to the running chain")),
             lambda ctx: loop.add(lambda _: log("added to a later block")),
             lambda ctx: processor.enqueue_nowait(Fetch()),
+            lambda ctx: [processor.enqueue_nowait(Fetch()), print, [], 1],
             lambda ctx: log,
             lambda ctx: print,
             lambda ctx: refused,
@@ -128,5 +132,5 @@ async def test_what_only_looks_like_dropped_work_is_legal(around, log):
 
 @pytest.mark.parametrize("command", [Fetch, Fetch()])
 def test_a_command_is_no_step(command):
-    with pytest.raises(TypeError, match=r"lambda ctx: processor\.run\(Fetch"):
+    with pytest.raises(TypeError, match=r"lambda ctx: processor\.run\(.*A chain needs no command"):
         CommandExecutor(command)

@@ -87,7 +87,8 @@ class Parallel(_Concurrent):
     """
 
     async def __call__(self, ctx: Context) -> list[object]:
-        return await self._run(ctx, is_race=False)
+        enclosing_cursor().vouched_for = results = await self._run(ctx, is_race=False)
+        return results  # Its branches have checked them.
 
 
 class Race(_Concurrent):

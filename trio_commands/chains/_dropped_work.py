@@ -20,8 +20,8 @@ from trio_commands.chains._manual import Manual
 from trio_commands.chains._structure import Block, Compound, Wrapper
 
 _MAY_BE_WORK = (
-    *(Awaitable, GeneratorType, AsyncGeneratorType, Future, Command),
-    *(Compound, Manual, FunctionType, MethodType, partial),
+    *(Awaitable, GeneratorType, AsyncGeneratorType, map, Future, Command),
+    *(Compound, Manual, FunctionType, MethodType, partial, list, tuple),
 )
 MOST_PLAIN_TYPES = 1000  # Each mock has a class of its own.
 # The classes of results that are never work or awaitable. The interpreter passes those without a
@@ -30,12 +30,19 @@ plain_types: set[type] = set()
 
 
 def refuse_dropped_work(cursor: Cursor, result: object) -> None:
+    """A list is looked into, as in `lambda ctx: [push(host) for host in ctx["hosts"]]`."""
     if not issubclass(type(result), _MAY_BE_WORK) and len(plain_types) < MOST_PLAIN_TYPES:
         plain_types.add(type(result))
-    if cursor.keeps_result or result is cursor.vouched_for or not (problem := _problem(result)):
+    if cursor.keeps_result or result is cursor.vouched_for:
         return
-    if type(result) is CoroutineType:
-        result.close()  # Otherwise a "never awaited" warning would hide the real message.
+    items: Any = result if type(result) in (list, tuple) else [result]
+    suspects = {kind for kind in set(map(type, items)) if issubclass(kind, _MAY_BE_WORK)}
+    found = (_problem(item) for item in items if type(item) in suspects)
+    if not suspects or (problem := next(filter(None, found), None)) is None:
+        return
+    for item in items:
+        if type(item) is CoroutineType:
+            item.close()  # Otherwise a "never awaited" warning would hide the real message.
     assert cursor.entry is not None
     raise TypeError(
         f"step {cursor.entry.name!r} returned {problem}. "
@@ -47,8 +54,8 @@ def _problem(result: Any) -> str | None:
     kind = type(result)  # Not `isinstance`, since a mock can claim to be of any class.
     if kind is CoroutineType:
         return f"a coroutine that never ran: write `await {result.__name__}(...)`"
-    if kind is GeneratorType or kind is AsyncGeneratorType:
-        return "a generator that never ran: use a plain or async function, with no yield"
+    if kind in (GeneratorType, AsyncGeneratorType, map):
+        return "a generator that never ran: use a plain or async function, with no yield or map"
     if issubclass(kind, Future):
         return "a Future that nothing waits for: wrap the step in from_future(...)"
     if issubclass(kind, Command) and result._job.phase is NEW:
@@ -61,5 +68,5 @@ def _problem(result: Any) -> str | None:
     if issubclass(kind, (Wrapper, Manual)):
         return "a wrapper that never ran: use the wrapper itself as the step"
     if type(without_partials(result)) in (FunctionType, MethodType) and is_async(result):
-        return f"an async function that never ran: use {name_of(result)} itself as the step"
+        return f"an async function that never ran ({name_of(result)}): use it as the step"
     return None

@@ -217,7 +217,8 @@ def check_step(step: object) -> None:
     if type(step) is not FunctionType and _is_a_command(step):
         raise TypeError(
             f"{name_of(step)} is a command, which is used once, and a step may run many times: "
-            f"use `lambda ctx: processor.run({name_of(step)}(...))`"
+            "use `lambda ctx: processor.run(...)`, and make the command there. "
+            "A chain needs no command to be a step"
         )
     check_takes_one("a step", step, "ctx")
     if type(step) is FunctionType and step.__code__.co_flags & _GENERATOR:
