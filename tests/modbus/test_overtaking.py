@@ -9,6 +9,7 @@ import trio
 from tests.modbus.test_calls import WRITES, call
 from tests.modbus.units import MODES, SERIAL_MODES, Units
 from trio_commands import CommandCancelled, CommandTimeoutError
+from trio_commands.devices import DeviceState
 from trio_commands.testing import Delay
 
 START, STOP = ("write_register", 0, 1), ("write_register", 0, 0)
@@ -153,3 +154,15 @@ async def test_a_write_of_on_connect_is_spared_or_on_connect_would_run_again(uni
             await call(bus.unit(1), STOP, urgent=True, start_within=0)
         await bus.unit(1).read_coils(0, 1)
     assert len(runs) == 1 and written(units) == [(2, 7), (1, 0), (1, 1)]
+
+
+async def test_a_stop_inside_an_urgent_command_counts_even_if_it_is_never_written(units, caplog):
+    async with units.open(echo=False) as bus, trio.open_nursery() as nursery:
+        units.wire.power_off()
+        await bus.device.wait_for(DeviceState.CONNECTING)
+        nursery.start_soon(overtaken, call, bus.unit(1), START)
+        await trio.sleep(0.1)
+        with trio.move_on_after(0.1):
+            await bus.device.processor.run(bus.unit(1).write_register, 0, 0, urgent=True)
+        units.wire.power_on()
+    assert written(units) == []

@@ -34,7 +34,7 @@ class WriteOrder:
         def check() -> None:
             command = current_command()
             assert command is not None
-            if command.is_urgent:  # Perhaps only through the command that it is nested in.
+            if is_urgent or command.is_urgent:  # Perhaps through a command far outside it.
                 self._newest_urgent[unit] = max(number, self._newest_urgent.get(unit, 0))
             elif self._newest_urgent and self._is_overtaken(unit, number):
                 raise CommandCancelled(

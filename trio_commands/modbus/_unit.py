@@ -201,8 +201,7 @@ class Unit:
         name = f"{question.name} of unit {self.address}"
         options: Options = {"name": name, "read_only": question.is_read, **self._options, **given}
         if not options["read_only"]:
-            was_told_urgent = options.get("urgent", False)
-            options["before_write"] = self._writes.join(self.address, is_urgent=was_told_urgent)
+            options["before_write"] = self._writes.join(self.address, is_urgent=is_urgent(options))
         retries = self._read_retries if question.is_read else 0
         while True:
             try:
