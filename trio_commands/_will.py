@@ -80,7 +80,7 @@ def last_will(fn: Callable[[*Args], object], /, *args: *Args, watchdog: float = 
         ImportError: The `will` extra is missing.
         RuntimeError: It was called inside Trio or in a frozen program, or the other process could
             not load `fn`.
-        TypeError: The arguments do not fit `fn`, or they or `fn` cannot be pickled.
+        TypeError: `fn` has a `yield`, the arguments do not fit it, or either cannot be pickled.
     """
     check_callable("fn", fn)
     check_duration("watchdog", watchdog)
@@ -90,6 +90,8 @@ def last_will(fn: Callable[[*Args], object], /, *args: *Args, watchdog: float = 
         raise RuntimeError("last_will needs a Python to start, and a frozen program has none")
     if START in sys.orig_argv:  # Each will's process would start another, without end.
         raise RuntimeError("fn's module calls last_will when imported: move that into a function")
+    if inspect.isgeneratorfunction(body := inspect.unwrap(fn)) or inspect.isasyncgenfunction(body):
+        raise TypeError("fn has a yield, so calling it would do nothing: give a plain or async one")
     with suppress(ValueError):  # Some built-in functions have no signature.
         inspect.signature(fn).bind(*args)
     return Will(pickle.dumps((sys.path, sys.argv, _copy(fn, args), watchdog)))

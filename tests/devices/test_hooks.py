@@ -9,7 +9,8 @@ import trio
 
 from trio_commands import CommandCancelled, ProcessorThread, open_poll, open_processor
 from trio_commands.chains import CommandExecutor
-from trio_commands.devices import Delimited, DeviceState, Reconnect, open_device
+from trio_commands.devices import Delimited, DeviceState, Reconnect, Serial, open_device
+from trio_commands.modbus import open_modbus
 from trio_commands.testing import Drop, FakeDevice
 
 LINES = Delimited(b"\n")
@@ -18,6 +19,8 @@ FORMS = {
     "tuple of calls": lambda d: (d.send(b"a"), None, d.send(b"b")),
     "generator": lambda d: (d.send(line) for line in (b"a", b"b")),
     "map": lambda d: map(d.send, (b"a", b"b")),
+    "async generator": lambda d: (await d.send(line) for line in (b"a", b"b")),
+    "map in a list": lambda d: [d.send(b"a"), "text", map(d.send, [b"b"])],
     "list of hooks": [lambda d: d.send(b"a"), lambda d: d.send(b"b")],
     "deque of hooks": deque([lambda d: d.send(b"a"), lambda d: d.send(b"b")]),
 }
@@ -110,6 +113,10 @@ def test_a_timeout_and_an_address_as_text_are_refused_with_the_cure():
             opener(timeout=1)
     with pytest.raises(TypeError, match=r"TCP\(host, port\).*Visa"):
         open_device("TCPIP::192.0.2.7::INSTR", LINES, watchdog=1)
+    with pytest.raises(TypeError, match=r"TCP\(host, port\) or Serial"):
+        open_modbus("/dev/ttyUSB0")
+    with pytest.raises(TypeError, match="give watchdog="):
+        Serial("/dev/ttyUSB0", baudrate=9600, timeout=1)
 
 
 def test_trios_calls_are_refused_in_asyncio_with_the_cure():
@@ -140,3 +147,10 @@ async def test_an_outage_logs_no_traceback(caplog):
             await trio.sleep(90)
     assert any("has begun to fail: CommandTimeoutError" in text for text in caplog.messages)
     assert len(caplog.text.splitlines()) == len(caplog.records) < 20
+
+
+@pytest.mark.parametrize("role", ["on_connect", "on_close"])
+@pytest.mark.parametrize("text", ["OFF", b"OFF", ["OFF"]])
+def test_modbus_refuses_text_as_a_hook(role, text):
+    with pytest.raises(TypeError, match=f"{role} .*not text"):
+        open_modbus(mute().connect, mode="tcp", **{role: text})

@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from textwrap import dedent
 from types import SimpleNamespace
@@ -323,6 +324,8 @@ def test_a_module_that_arms_a_will_as_it_is_imported_is_refused(module):
         ([lambda address: None], {}, TypeError, "missing a required argument: 'address'"),
         ([lambda: None, 1], {}, TypeError, "too many positional arguments"),
         ([max, threading.Lock()], {}, TypeError, r"cannot be pickled \(.*lock.*an address"),
+        ([lambda: (yield)], {}, TypeError, "has a yield"),
+        ([contextmanager(lambda: (yield))], {}, TypeError, "has a yield"),
         ([print], {"watchdog": -1}, ValueError, "watchdog must be"),
         ([print], {"watchdog": None}, TypeError, "watchdog must be"),
     ],

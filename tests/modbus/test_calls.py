@@ -83,8 +83,10 @@ async def test_a_unit_is_checked_when_it_is_made(units):
                 bus.unit(address)
         with pytest.raises(ValueError, match="word_order"):
             bus.unit(1, word_order="swapped")
-        with pytest.raises(TypeError, match="timeout"):
+        with pytest.raises(TypeError, match="'timeout': give watchdog="):
             bus.unit(1, timeout=1)
+        with pytest.raises(TypeError, match="'prio': see CommandOptions"):
+            bus.unit(1, prio=1)
 
 
 @pytest.mark.parametrize(
@@ -366,3 +368,13 @@ async def test_word_order_reverses_numbers_and_leaves_strings(units, word_order,
         assert await unit.read_struct(10, ">fh4sQBx") == values
         assert await unit.read_struct(10, "4xh", input=True) == (-2,)
     assert [body[1] for body in units.asked] == [16, 3, 3, 4]
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_a_write_that_is_said_to_be_read_only_is_still_sent_only_once(mode):
+    (units := Units(mode)).wire.inject(Drop())
+    async with units.open(read_retries=2, watchdog=1, echo=False) as bus:
+        with pytest.raises(CommandTimeoutError):
+            await bus.unit(1, read_only=True).write_register(0, 1)
+        assert trio.current_time() - units.times[0] == pytest.approx(1)
+    assert len(units.asked) == 1

@@ -34,7 +34,7 @@ LastWork = Callable[[], Awaitable[None]]
 
 
 class ProcessorOptions(TypedDict, total=False):
-    """The keywords of `open_processor`, besides `watchdog`."""
+    """The keywords of `open_processor`, besides `watchdog`. That function describes each."""
 
     concurrency: float
     max_pending: float

@@ -9,15 +9,16 @@ from typing import Any
 from trio_commands._common.callables import accepts, check_callable, is_awaitable, name_of
 
 Hook = Callable[[Any], object]
+TEXT = str, bytes, bytearray
 
 
 def hooks_in(role: str, given: Hook | Sequence[Hook] | None) -> list[Hook]:
     """Refuse a bad hook now. At the end of an overnight run, it would be too late."""
     hooks: list[Any] = [] if given is None else [given]
-    if isinstance(given, Sequence) and not isinstance(given, (str, bytes, bytearray)):
+    if isinstance(given, Sequence) and not isinstance(given, TEXT):
         hooks = list(given)
     for hook in hooks:
-        if isinstance(hook, (str, bytes, bytearray)):
+        if isinstance(hook, TEXT):
             raise TypeError(f"{role} takes functions, not text: try `lambda d: d.send(...)`")
         check_callable(role, hook)
         if not accepts(hook, 1) or inspect.isasyncgenfunction(hook):
@@ -28,13 +29,17 @@ def hooks_in(role: str, given: Hook | Sequence[Hook] | None) -> list[Hook]:
     return hooks
 
 
-async def call_hook(hook: Hook, subject: object) -> None:
+async def await_all(result: Any) -> None:
     """A lambda can make several calls only by returning them, in a list or a generator, say."""
-    result: Any = hook(subject)
-    parts = result if isinstance(result, Iterable) and not is_awaitable(result) else [result]
-    try:
-        for part in filter(is_awaitable, parts):
-            await part
-    finally:
-        for coroutine in filter(inspect.iscoroutine, parts if isinstance(parts, Sequence) else ()):
-            coroutine.close()  # Or those after a failure would warn that they were never awaited.
+    if is_awaitable(result):
+        await result
+    elif inspect.isasyncgen(result):
+        async for part in result:
+            await await_all(part)
+    elif isinstance(result, Iterable) and not isinstance(result, TEXT):
+        try:
+            for part in result:
+                await await_all(part)
+        finally:  # Or the calls after a failure would warn that they were never awaited.
+            for call in filter(inspect.iscoroutine, result if isinstance(result, Sequence) else ()):
+                call.close()

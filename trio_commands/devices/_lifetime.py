@@ -32,7 +32,7 @@ from trio_commands._common.signals import Ward, guard
 from trio_commands._common.workarounds.blocks import protected_block
 from trio_commands._processor.supervision import Gate, ProcessorPlan, Supervision
 from trio_commands.devices._device import Device
-from trio_commands.devices._hooks import Hook, call_hook
+from trio_commands.devices._hooks import Hook, await_all
 from trio_commands.devices._io.bequests import inheriting
 from trio_commands.devices._io.connecting import Connector
 from trio_commands.devices._io.dialling import Dialler
@@ -118,7 +118,7 @@ class Lifetime:
 
     async def _call(self, *hooks: Hook) -> None:
         for hook in hooks:
-            await call_hook(hook, self._subject)
+            await await_all(hook(self._subject))
 
     def _open_processor(self) -> AbstractAsyncContextManager[CommandProcessor]:
         return self.plan.open(Gate(self._readiness.recover, inf), self._driver, self._last)

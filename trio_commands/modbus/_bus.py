@@ -64,7 +64,8 @@ class Bus:
         if word_order not in ("big", "little"):
             raise ValueError(f'word_order must be "big" or "little", not {word_order!r}')
         if unknown := options.keys() - CommandOptions.__optional_keys__:
-            raise TypeError(f"unknown option {min(unknown)!r}: see CommandOptions")
+            cure = "give watchdog= instead" if min(unknown) == "timeout" else "see CommandOptions"
+            raise TypeError(f"unknown option {min(unknown)!r}: {cure}")
         return Unit(self._settings, address, word_order, options)
 
 
@@ -111,7 +112,7 @@ def open_modbus(
             gateway. The default is the watchdog and 2 more, and at least 5. With a `concurrency`
             above 1, it must be 0 or left out.
         read_retries: How often a read is tried again after it has passed its watchdog or lost its
-            connection, unless it is urgent. No write is ever sent twice.
+            connection, unless it is urgent. No write is ever sent twice, nor is any `request`.
         on_connect: As for `open_device`, but it is given the bus.
         on_close: As for `open_device`, but it is given the bus. List one function for each unit.
         options: See `DeviceOptions`. `concurrency` is 1 unless given, since many PLCs take no
@@ -141,6 +142,8 @@ def open_modbus(
 
 
 def _usual_mode(connect: Connect) -> Literal["tcp", "rtu"]:
+    if isinstance(connect, str):
+        raise TypeError("connect is no string: use TCP(host, port) or Serial(path, baudrate=...)")
     if not isinstance(connect, (TCP, Serial)):
         raise ValueError('give mode="tcp", "rtu" or "ascii": only TCP and Serial imply one')
     return "tcp" if isinstance(connect, TCP) else "rtu"

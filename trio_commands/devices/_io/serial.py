@@ -45,6 +45,8 @@ class Serial:
     def __init__(self, path: str | os.PathLike[str], *, baudrate: int, **settings: Any) -> None:
         self._path = _check_path(os.fsdecode(path))
         check_count("baudrate", baudrate)
+        if "timeout" in settings:
+            raise TypeError("Serial takes no timeout: give watchdog= where you open the device")
         try:
             from trio_commands.devices._io.serial_ports import NativePort
         except ModuleNotFoundError as error:

@@ -11,6 +11,7 @@ import logging
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from math import inf
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -149,7 +150,8 @@ class SwitchOff:
     async def _warn_if_slow(self) -> None:
         await trio.sleep(WARN_AFTER)
         seconds = self._ending.longest_run
-        text = f"still switching off, for at most {seconds:g} s. Ctrl-C cannot stop on_close"
+        limit = "with no time limit" if seconds == inf else f"for at most {seconds:g} s"
+        text = f"still switching off, {limit}. Ctrl-C cannot stop on_close"
         self._log(logging.WARNING, "slow", text)
 
     async def _run_with_retries(self, functions: list[_Function]) -> None:

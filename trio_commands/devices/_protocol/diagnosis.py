@@ -60,7 +60,7 @@ def why_unanswered(core: Core, entry: Entry, now: float) -> str:
     if entry.awaits_echo:
         return "its echo never came: check the wiring, or leave out echo=True"
     if entry.is_behind or entry.is_doubtful:
-        return _why_unconfirmed(core)
+        return _why_unconfirmed(core, _named(entry.request.tag))
     if not entry.request.expects_reply:
         return "its last byte had not left the port yet"
     if entry.is_answered():
@@ -68,11 +68,11 @@ def why_unanswered(core: Core, entry: Entry, now: float) -> str:
     return _what_came_instead(core, entry, now)
 
 
-def _why_unconfirmed(core: Core) -> str:
+def _why_unconfirmed(core: Core, tag: str) -> str:
     if core.settings.tag_of is not None:
         return (
-            "it was written, but could not be confirmed, as its tag still owed a reply. "
-            "Ask again without urgent=True, which waits until the tag is back in step"
+            f"it was written, but could not be confirmed, as {tag} still owed a reply. "
+            "Ask again without urgent=True, which waits until it is back in step"
         )
     return (
         "it was written, but could not be confirmed, as the device was out of step. "
