@@ -92,3 +92,9 @@ def test_every_class_in_a_public_signature_is_exported():
         if is_ours(kind) and not any(kind is thing for thing in EXPORTED.values())
     }
     assert sorted(hidden) == []
+
+
+def test_help_describes_each_of_the_device_options():
+    path = "trio_commands.devices.DeviceOptions"
+    described = re.findall(r"^\s+(\w+): \w", docstring(path), re.M)
+    assert sorted(described) == sorted(THINGS[path].__annotations__)

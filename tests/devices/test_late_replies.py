@@ -1,6 +1,7 @@
 """Replies that outlast their device, and gateways that serve requests in turn."""
 
 import math
+import os
 import time
 from contextlib import suppress
 
@@ -9,7 +10,7 @@ import trio
 from trio.testing import MockClock
 
 from trio_commands import CommandTimeoutError, RecoveryError
-from trio_commands.devices import AwaitReply, Delimited, Tagged, open_device
+from trio_commands.devices import TCP, AwaitReply, Delimited, Serial, Tagged, open_device
 from trio_commands.testing import Delay, Disconnect, Drop, FakeDevice
 
 LINES = Delimited(b"\n")
@@ -240,3 +241,27 @@ async def test_calls_fail_at_once_while_a_third_reply_in_a_row_is_missing(nurser
             with pytest.raises(CommandTimeoutError):
                 await device.request(b"a")
         await trio.sleep(0.5)
+
+
+@pytest.mark.parametrize(("port", "asked_at"), [(502, 1), (503, 0.25)])
+async def test_a_wire_is_known_by_its_address(nursery, monkeypatch, port, asked_at):
+    wire = Wire(nursery, delay=1)
+    monkeypatch.setattr(TCP, "__call__", lambda _: wire.connect())
+    await give_up_on(b"a1", TCP("127.0.0.1", 502))
+    wire.delay = 0
+    async with opened(TCP("127.0.0.1", port)) as device:
+        assert await device.request(b"a2") == b"a2"
+    assert wire.heard == [(b"a1", 0), (b"a2", asked_at)]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="makes a symbolic link")
+@pytest.mark.parametrize(("name", "asked_at"), [("ttyUSB0", 1), ("by-id", 1), ("ttyUSB1", 0.25)])
+async def test_a_serial_port_is_known_by_its_path(nursery, monkeypatch, tmp_path, name, asked_at):
+    wire = Wire(nursery, delay=1)
+    monkeypatch.setattr(Serial, "__call__", lambda _: wire.connect())
+    (tmp_path / "by-id").symlink_to(tmp_path / "ttyUSB0")
+    await give_up_on(b"a1", Serial(tmp_path / "ttyUSB0", baudrate=9600))
+    wire.delay = 0
+    async with opened(Serial(tmp_path / name, baudrate=19200)) as device:
+        assert await device.request(b"a2") == b"a2"
+    assert wire.heard == [(b"a1", 0), (b"a2", asked_at)]

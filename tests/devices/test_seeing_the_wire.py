@@ -228,3 +228,24 @@ async def test_under_tagged_a_late_reply_is_no_warning(wire):
 def test_datagrams_with_echo_are_refused(wire):
     with pytest.raises(ValueError, match="is_event"):
         open_device(wire.connect, Datagrams(), watchdog=1, echo=True)
+
+
+async def test_a_timeout_says_that_all_that_came_was_empty():
+    wire = FakeDevice(lambda _: b"", LINES)
+    framing = Delimited(b"\n", skip_empty=True)
+    async with fake_device(wire, framing, resync=Tagged()) as device:
+        with pytest.raises(CommandTimeoutError, match=r"all that came was empty$"):
+            await device.request(b"a", accept=bool)
+        assert trio.current_time() == 1
+
+
+async def test_a_timeout_says_that_all_that_came_was_the_reply_to_another_request():
+    wire = FakeDevice({b"b": b"b"}.get, LINES)
+    wire.inject(Delay(0.5), when=b"b".__eq__)
+    async with fake_device(wire, tag_of=bytes, concurrency=2, gap=0) as device:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(device.request, b"b")
+            with pytest.raises(CommandTimeoutError, match=r"was the reply to another request$"):
+                await device.request(b"a")
+        assert trio.current_time() == 1
+        device.assume_in_sync()

@@ -311,3 +311,30 @@ def test_a_device_stays_open_for_the_on_close_of_another(bench, body):
     bench.hears("!ON")
     child.terminate()
     assert (bench.status(), bench.heard, bench.errors) == (-SIGTERM, ["!ON", "OFF"], "")
+
+
+ROLLS_BACK = """
+    from trio_commands import open_processor
+    from trio_commands.chains import CommandExecutor, TryCatch
+
+    async def main():
+        async with heater(ON_CLOSE) as device, open_processor(watchdog=600) as processor:
+            block = TryCatch().add(lambda _: device.request(b"ON")).add(lambda _: trio.sleep(600))
+            block.do_rollback().add(lambda _: print("rollback", flush=True))
+            block.add(lambda _: device.request(b"RESTORE", urgent=True))
+            await processor.run(CommandExecutor(block).command())
+    trio.run(main)
+"""
+
+
+def test_after_a_signal_a_rollback_reaches_no_device(bench):
+    bench.start('ON_CLOSE = says(b"OFF")', ROLLS_BACK)
+    end(bench)
+    assert (bench.heard, bench.output) == (["ON", "OFF"], "rollback\n")
+
+
+def test_with_no_on_close_a_signal_runs_no_rollback(bench):
+    child = bench.start("ON_CLOSE, thread = None, ProcessorThread()", ROLLS_BACK)
+    bench.hears("ON")
+    child.send_signal(SIGTERM)
+    assert (bench.status(), bench.heard, bench.output, bench.errors) == (-SIGTERM, ["ON"], "", "")

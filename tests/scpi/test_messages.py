@@ -156,7 +156,7 @@ async def test_wait_until_complete(reply):
         assert trio.current_time() == 100.05
 
 
-async def test_an_operation_that_is_not_complete_is_an_error(caplog):
+async def test_an_operation_that_is_not_complete_is_an_error():
     async with Meter({b"*OPC?": b"0\n"}).open() as instrument:
         with pytest.raises(FramingError, match="may not be complete"):
             await instrument.wait_until_complete(watchdog=1)
@@ -192,7 +192,7 @@ async def test_an_error_queue_that_never_empties_gives_a_thousand():
     assert len(meter.messages) == 1000
 
 
-async def test_errors_that_were_taken_before_a_failure_are_not_lost(caplog):
+async def test_errors_that_were_taken_before_a_failure_are_not_lost():
     async with with_errors(b'1,"x"', b"what?").open() as instrument:
         with pytest.raises(FramingError, match=r"(?s)not of the form.*\[\(1, 'x'\)\]"):
             await instrument.errors()
@@ -206,7 +206,7 @@ async def test_a_query_passes_a_halt_only_if_it_is_said_to_be_read_only():
         assert await instrument.query("ECHO? 2", read_only=True) == "2"
 
 
-async def test_a_timeout_names_the_header_and_not_what_follows(caplog):
+async def test_a_timeout_names_the_header_and_not_what_follows():
     async with Meter().open() as instrument:
         with pytest.raises(CommandTimeoutError, match=r"'PASS\?' passed its watchdog of 2") as info:
             await instrument.query("PASS? secret")

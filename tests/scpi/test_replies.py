@@ -146,7 +146,7 @@ async def test_no_later_query_gets_any_of_a_wrong_reply(method, query, reply, co
             assert [await instrument.query(f"ECHO? {n}") for n in "abc"] == list("abc")
 
 
-async def test_it_recovers_from_data_that_only_looks_like_a_block(caplog):
+async def test_it_recovers_from_data_that_only_looks_like_a_block():
     async with (meter := Meter({b"CURV?": b"#0a\n"}, latency=0.1)).open() as instrument:
         with pytest.raises(FramingError):
             await instrument.query_block("CURV?")

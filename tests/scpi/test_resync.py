@@ -133,7 +133,7 @@ async def test_with_that_cure_it_works(terminator, ending):
         assert await instrument.query("ECHO? 2") == "2"
 
 
-async def test_an_instrument_that_echoes_is_found_again_after_it_has_missed_a_probe(caplog):
+async def test_an_instrument_that_echoes_is_found_again_after_it_has_missed_a_probe():
     meter = Meter(latency=0.025)
     meter.echo = b"\n"
     async with meter.open(echo=True) as instrument:
@@ -153,7 +153,7 @@ async def test_echoes_that_an_earlier_process_left_are_no_identity(caplog):
         assert (instrument.identity, await instrument.query("ECHO? 1")) == (IDENTITY, "1")
 
 
-async def test_an_echo_that_is_turned_on_later_is_no_answer(caplog):
+async def test_an_echo_that_is_turned_on_later_is_no_answer():
     async with (meter := Meter(latency=0.025)).open() as instrument:
         meter.echo = b"\r\n"
         for _ in range(2):
@@ -266,7 +266,7 @@ async def test_urgent_queries_that_get_the_same_reply_do_not_pass_for_the_identi
         assert (await instrument.query("ECHO? 2"), instrument.identity) == ("2", IDENTITY)
 
 
-async def test_nor_if_their_replies_come_while_a_probe_waits(caplog):
+async def test_nor_if_their_replies_come_while_a_probe_waits():
     async with (meter := Meter()).open(wait=False) as instrument:
         meter.is_deaf = (
             True  # The first probe is lost, so the two replies come before any identity.

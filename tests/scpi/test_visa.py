@@ -6,10 +6,12 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import asynccontextmanager, suppress
 
 import pytest
 import trio
+from pyvisa_py.highlevel import PyVisaLibrary
 
 from tests.helpers import ROOT
 from tests.scpi.vxi11 import CLEAR, CREATE_LINK, IDENTITY, READ, READ_STB, Smu
@@ -518,3 +520,17 @@ async def test_in_a_crowd_no_answer_is_wrong_and_no_command_is_lost(
         sent = [message.split(b";")[0] for message in server.received if b"VOLT" in message]
         assert server.obeyed == sent
         assert (CLEAR in server.calls, server.calls.count(CREATE_LINK)) == (True, 1)
+
+
+async def test_every_call_to_pyvisa_is_made_on_one_thread_that_is_not_trios(monkeypatch):
+    def watched(real):
+        return lambda *args, **named: (threads.add(threading.get_ident()), real(*args, **named))[1]
+
+    threads = set()
+    for name in ("open", "write", "read", "read_stb", "clear", "close"):
+        monkeypatch.setattr(PyVisaLibrary, name, watched(getattr(PyVisaLibrary, name)))
+    with Smu() as server:
+        async with opened(server, on_close="OUTP OFF") as smu:
+            await time_out(smu, "SLOW?")
+            assert await smu.query("ECHO? 1") == "1"
+    assert len(threads) == 1 and threading.get_ident() not in threads

@@ -16,6 +16,7 @@ from trio_commands.chains import (
     CommandExecutor,
     ForEach,
     Parallel,
+    ParallelForEach,
     Race,
     TryCatch,
     logged,
@@ -233,3 +234,18 @@ async def test_the_steps_of_a_rollback_are_marked_in_every_output():
     ]
     assert "restore [rollback]" in timeline.to_chrome_trace()
     assert '"traits":["rollback"]' in timeline.to_html().replace(" ", "")
+
+
+async def test_each_pass_of_a_fan_out_is_a_branch():
+    loop = ParallelForEach("n", "abc", concurrency=2).add(lambda _: trio.sleep(1), name="push")
+    async with open_processor(watchdog=5, name="jobs") as processor:
+        with Timeline().record(processor) as timeline:
+            await processor.run(CommandExecutor(loop, name="deploy").command())
+    rows = [line.split() for line in str(timeline).splitlines() if "push" in line]
+    assert [(row[0], " ".join(row[-3:])) for row in rows] == [
+        ("0.000", "push [pass 1]"),
+        ("0.000", "push [pass 2]"),
+        ("1.000", "push [pass 3]"),
+    ]
+    events = json.loads(timeline.to_chrome_trace())["traceEvents"]
+    assert len({each["tid"] for each in events if each["name"] == "push" and not each["ts"]}) == 2
