@@ -226,3 +226,8 @@ async def test_a_recording_can_be_replayed(tmp_path):
         live = await measure(instrument)
     async with open_instrument(FakeDevice.replaying(path).connect) as instrument:
         assert await measure(instrument) == live == (IDENTITY, b"\xff\n\0", [1, 2])
+
+
+def test_bytes_as_a_hook_are_refused_with_the_cure():
+    with pytest.raises(TypeError, match="must be a str, not bytes"):
+        open_instrument(Meter().wire.connect, on_close=b"OUTP OFF")

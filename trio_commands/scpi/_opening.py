@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from functools import partial
+from inspect import signature
 from typing import Any, Unpack, cast
 
 from trio_commands import Command, RecoveryError
@@ -27,7 +28,8 @@ from trio_commands.scpi._wire import Wire
 
 Function = Callable[[Instrument], object]
 Hook = Function | str
-RECOVER_TIMEOUT, CLOSE_WITHIN = 5, 30  # The defaults of `open_device`.
+TEXT = str, bytes, bytearray
+DEFAULTS = {name: each.default for name, each in signature(open_device).parameters.items()}
 NO_IDENTITY = (
     "open_instrument needs the same answer to *IDN? twice. Check the terminator and the baud rate. "
     "An identity that has # and digits after a comma looks like a block, and needs open_device"
@@ -112,22 +114,24 @@ def _visa_wire(visa: Visa, terminator: str, watchdog: float, options: DeviceOpti
         from trio_commands.scpi._visa_wire import VisaWire
     except ImportError as why:
         raise ImportError("Visa needs PyVISA: install trio-commands with its `visa` extra") from why
-    return VisaWire(visa, terminator, watchdog, options.get("close_within", CLOSE_WITHIN))
+    return VisaWire(
+        visa, terminator, watchdog, options.get("close_within", DEFAULTS["close_within"])
+    )
 
 
 def _functions_in(role: str, hooks: Any, terminator: str) -> list[Function]:
     """A string becomes a function that writes it. `open_device` checks all else."""
 
-    def writing(command: str) -> Function:
+    def writing(command: Any) -> Function:
         try:
             command_of(command, terminator)
-        except ValueError as error:
-            raise ValueError(f"a string in {role} is a command to write, but {error}") from None
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"text in {role} is a command to write, but {error}") from None
         return lambda instrument: instrument.write(command)
 
-    if not isinstance(hooks, Sequence) or isinstance(hooks, (str, bytes, bytearray)):
+    if not isinstance(hooks, Sequence) or isinstance(hooks, TEXT):
         hooks = [] if hooks is None else [hooks]
-    return [writing(hook) if isinstance(hook, str) else hook for hook in hooks]
+    return [writing(hook) if isinstance(hook, TEXT) else hook for hook in hooks]
 
 
 class _Session:
@@ -136,7 +140,9 @@ class _Session:
     def __init__(self, wire: Wire, options: DeviceOptions) -> None:
         self._wire = wire
         self._probes = Probes(expects_echo=bool(options.get("echo")))
-        self._probe_time = options.get("recover_timeout", RECOVER_TIMEOUT)  # Then it is repeated.
+        self._probe_time = options.get(
+            "recover_timeout", DEFAULTS["recover_timeout"]
+        )  # Then it is repeated.
 
     def make_instrument(self, device: Device) -> Instrument:
         self._device, self._interlock = device, Interlock(device)
