@@ -19,6 +19,8 @@ import trio
 
 from tests.devices.wires import PATIENT, ask, fake_device, lose, only_on
 from tests.helpers import ROOT
+from trio_commands import open_processor
+from trio_commands._common.workarounds.wakeup import Broadcast, Wakeup
 
 RUNS = range(int(os.environ.get("SIGNAL_RUNS", "3")))
 STRIDE = os.environ.get("SIGNAL_STRIDE", "23")
@@ -164,3 +166,43 @@ async def test_on_close_outlasts_an_exit_while_the_writer_is_being_woken(wire):
             finally:
                 sys.setprofile(None)
     assert wire.received == [b"!OFF"]
+
+
+@contextmanager
+def exit_after(function, *, inside):
+    """`sys.exit` lands just after that built-in function returns, and the caller goes on."""
+
+    def exit_there(frame, event, called):
+        if event == "c_return" and (called.__name__, frame.f_code.co_name) == (function, inside):
+            sys.setprofile(None)
+            sys.exit(3)
+
+    with pytest.raises(SystemExit):
+        sys.setprofile(exit_there)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+
+@pytest.mark.parametrize("queued", [0, 1])
+async def test_an_exit_while_a_job_is_being_queued_leaves_the_queue_whole(log, queued):
+    async with open_processor(watchdog=5) as processor:
+        for _ in range(queued):
+            processor.enqueue_nowait(log.work, "before", 1)
+        with exit_after("append", inside="add"):
+            processor.enqueue_nowait(log.work, "lost")
+        for _ in range(2):
+            processor.enqueue_nowait(log.work, "after", 1)
+    assert log == [("before", 0)] * queued + [("after", queued), ("after", queued + 1)]
+
+
+@pytest.mark.parametrize("kind", [Wakeup, Broadcast])
+async def test_an_exit_while_a_task_is_being_woken_does_not_wake_it_twice(kind):
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon((wakeup := kind()).wait)
+        await trio.sleep(1)
+        with exit_after("append", inside="reschedule"):
+            wakeup.wake()
+        wakeup.wake()
+    assert (wakeup.is_awaited, trio.current_time()) == (False, 1)

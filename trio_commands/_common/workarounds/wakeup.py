@@ -1,4 +1,9 @@
-"""The lightest ways for tasks to sleep until they are told to look again."""
+"""The lightest ways for tasks to sleep until they are told to look again.
+
+A signal handler's `sys.exit` can land in a `wake`, and a later `wake` must then finish the work
+without waking any task twice. So a sleeper is marked in its `custom_sleep_data`, which Trio clears
+in the very step that wakes it.
+"""
 
 from __future__ import annotations
 
@@ -26,14 +31,15 @@ class Wakeup:
 
     @enable_ki_protection
     async def wait(self) -> None:
-        self.sleeper = current_task()
+        self.sleeper = task = current_task()
+        task.custom_sleep_data = self
         await wait_task_rescheduled(self._give_up)
 
     @enable_ki_protection
     def wake(self) -> None:
-        if (sleeper := self.sleeper) is not None:
+        if (sleeper := self.sleeper) is not None and sleeper.custom_sleep_data is self:
             reschedule(sleeper)
-            self.sleeper = None  # Last, so that a signal handler's `sys.exit` loses no wake-up.
+        self.sleeper = None
 
     def _give_up(self, _raise_cancel: object) -> Abort:
         self.sleeper = None
@@ -59,10 +65,12 @@ class Broadcast:
             return Abort.SUCCEEDED
 
         self.sleepers[task := current_task()] = None
+        task.custom_sleep_data = self
         await wait_task_rescheduled(give_up)
 
     @enable_ki_protection
     def wake(self) -> None:
         for sleeper in self.sleepers:
-            reschedule(sleeper)
+            if sleeper.custom_sleep_data is self:
+                reschedule(sleeper)
         self.sleepers.clear()

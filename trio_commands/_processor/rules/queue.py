@@ -126,9 +126,13 @@ class Queue:
         return self._first_in(_NO_ROOM) if self.size < self.capacity else None
 
     def _add(self, job: Job, why: Hashable) -> None:
-        if why not in self._lists:
-            self._lists[why] = SortedList()
-        self._lists[why].add(job.place)
+        if (places := self._lists.get(why)) is None:
+            places = self._lists[why] = SortedList()
+        try:
+            places.add(job.place)
+        except SystemExit:  # From a signal handler. It may have left the list half changed.
+            self._lists[why] = SortedList(place for place in places if place is not job.place)
+            raise
         if why is None and (self.first is None or job.place < self.first.place):
             self.first = job
 
