@@ -240,7 +240,7 @@ def test_acall_loses_no_value_to_a_timeout(thread, limit):
 
     async def main():
         with suppress(trio.EndOfChannel):
-            while True:
+            while got != numbers:  # An EndOfChannel that met a timeout would be logged.
                 with suppress(TimeoutError):
                     got.append(await limit(thread.acall(receiving.receive), 0.001))
 
