@@ -1,7 +1,7 @@
 """`driver=`, the forms that hooks take, the last check before a write, and common slips."""
 
 import asyncio
-from collections import deque
+from collections import UserString, deque
 from functools import partial
 
 import pytest
@@ -20,7 +20,7 @@ FORMS = {
     "generator": lambda d: (d.send(line) for line in (b"a", b"b")),
     "map": lambda d: map(d.send, (b"a", b"b")),
     "async generator": lambda d: (await d.send(line) for line in (b"a", b"b")),
-    "map in a list": lambda d: [d.send(b"a"), "text", map(d.send, [b"b"])],
+    "map in a list": lambda d: [d.send(b"a"), UserString("x"), map(d.send, [b"b"])],
     "list of hooks": [lambda d: d.send(b"a"), lambda d: d.send(b"b")],
     "deque of hooks": deque([lambda d: d.send(b"a"), lambda d: d.send(b"b")]),
 }

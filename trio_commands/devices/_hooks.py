@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from trio_commands._common.callables import accepts, check_callable, is_awaitable, name_of
 
 Hook = Callable[[Any], object]
 TEXT = str, bytes, bytearray
+HOLDS_CALLS = list, tuple, map, Generator, AsyncGenerator
 
 
 def hooks_in(role: str, given: Hook | Sequence[Hook] | None) -> list[Hook]:
@@ -36,10 +37,11 @@ async def await_all(result: Any) -> None:
     elif inspect.isasyncgen(result):
         async for part in result:
             await await_all(part)
-    elif isinstance(result, Iterable) and not isinstance(result, TEXT):
+    elif isinstance(result, Iterable):
         try:
             for part in result:
-                await await_all(part)
+                if is_awaitable(part) or isinstance(part, HOLDS_CALLS):  # Not a file or an array.
+                    await await_all(part)
         finally:  # Or the calls after a failure would warn that they were never awaited.
             for call in filter(inspect.iscoroutine, result if isinstance(result, Sequence) else ()):
                 call.close()
