@@ -12,7 +12,7 @@ The limits are those of the Modbus application protocol, V1.1b3.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from functools import cache, lru_cache
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -154,7 +154,7 @@ def bits_in(reply: bytes, count: int) -> list[bool]:
 
 
 def registers_in(data: bytes, start: int = 2) -> list[int]:
-    return list(struct.unpack_from(f">{(len(data) - start) // 2}H", data, start))
+    return list(_struct_of((len(data) - start) // 2).unpack_from(data, start))
 
 
 def _read(name: str, function: int, address: int, count: int, span: bytes, size: int) -> Question:
@@ -199,7 +199,7 @@ def _span(address: int, count: int, most: int) -> bytes:
 
 def _words(numbers: list[int]) -> bytes:
     try:
-        return _packer_of(len(numbers))(*numbers)
+        return _struct_of(len(numbers)).pack(*numbers)
     except struct.error:
         raise ValueError(
             f"addresses and registers are whole numbers from 0 to 65535, unlike some of "
@@ -208,8 +208,8 @@ def _words(numbers: list[int]) -> bytes:
 
 
 @cache
-def _packer_of(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f">{count}H").pack
+def _struct_of(words: int) -> struct.Struct:
+    return struct.Struct(f">{words}H")
 
 
 def _bit(value: object) -> bool:
