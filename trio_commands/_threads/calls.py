@@ -16,10 +16,10 @@ from trio_commands._common.errors import Halted, is_cancellation
 from trio_commands._common.signals import guard
 from trio_commands._common.trio_thread import TrioThread
 from trio_commands._processor.rules.job import logger
+from trio_commands._processor.running.futures import SLICE
 
 SHUT_DOWN = "cannot schedule new futures after shutdown"
 CUT_SHORT = "this call was cancelled, because its ProcessorThread shut down"
-LOOK_UP_EVERY = 0.1  # Seconds. On Windows, no signal ends the wait for a lock.
 _cancellation_is_due: WeakSet[Any] = WeakSet()  # Tasks of asyncio.
 
 
@@ -37,7 +37,7 @@ class Latch:
 
     def wait_briefly(self) -> None:
         if not self.is_set:
-            self._lock.acquire(timeout=LOOK_UP_EVERY)
+            self._lock.acquire(timeout=SLICE)
 
 
 class Call:

@@ -22,7 +22,7 @@ from trio_commands._processor.rules.state import CANCELLED, FINISHED
 from trio_commands._processor.running.submission import unclaim
 
 T = TypeVar("T")
-SLICE = 0.1
+SLICE = 0.1  # The seconds of one wait for a lock, which on Windows no signal can end.
 CLOSED = "the processor is closed, and takes no new work: submit inside its `async with` block"
 
 
