@@ -21,6 +21,19 @@ async def fail(error, after=0):
     raise error
 
 
+async def order_of_arrival(tasks):
+    """Starts that many tasks at once, and returns their numbers in the order in which they ran."""
+
+    async def arrive(number):
+        order.append(number)
+
+    order = []
+    async with trio.open_nursery() as nursery:
+        for number in range(tasks):
+            nursery.start_soon(arrive, number)
+    return order
+
+
 async def stubborn(seconds, result=None):
     """Ignores cancellation for a while, then returns or raises `result`."""
     with trio.CancelScope(shield=True):

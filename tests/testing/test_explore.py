@@ -11,6 +11,7 @@ from hypothesis import assume, settings
 from hypothesis import strategies as st
 from hypothesis.database import InMemoryExampleDatabase
 
+from tests.helpers import order_of_arrival
 from tests.testing import bugs
 from trio_commands.testing import Deaf, Drop, FakeDevice, explore
 
@@ -57,13 +58,7 @@ def test_the_first_run_is_undisturbed_and_its_failure_is_raised_as_it_is():
 
 def test_the_order_of_tasks_varies():
     async def scenario(trial):
-        async def arrive(number):
-            order.append(number)
-
-        order = []
-        async with trio.open_nursery() as nursery:
-            for number in range(3):
-                nursery.start_soon(arrive, number)
+        order = await order_of_arrival(3)
         orders.add(tuple(order))
 
     orders = set()

@@ -8,7 +8,7 @@ from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import run_state_machine_as_test
 
-from tests.helpers import fail
+from tests.helpers import fail, order_of_arrival
 from trio_commands.devices import Delimited
 from trio_commands.testing import FakeDevice, TrioStateMachine, faults, initialize, invariant, rule
 
@@ -44,13 +44,7 @@ class DrainsTooBriefly(GoesOnAfterATimeout):
 class NeedsOneTaskOrder(TrioStateMachine):
     @rule()
     async def race(self):
-        async def arrive(n):
-            order.append(n)
-
-        order = []
-        async with trio.open_nursery() as nursery:
-            for n in range(4):
-                nursery.start_soon(arrive, n)
+        order = await order_of_arrival(4)
         assert order != [2, 0, 3, 1], "unlucky order"
 
 

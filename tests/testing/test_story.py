@@ -7,6 +7,7 @@ import pytest
 import trio
 from hypothesis import strategies as st
 
+from tests.helpers import order_of_arrival
 from tests.testing import bugs
 from trio_commands import open_queue
 from trio_commands.devices import Datagrams, open_device
@@ -137,13 +138,7 @@ def test_a_stall_is_followed_by_the_steps_that_it_brought_together_and_not_by_th
 
 def test_a_failure_that_needs_only_an_order_says_so():
     async def scenario(trial):
-        async def arrive(number):
-            order.append(number)
-
-        order = []
-        async with trio.open_nursery() as nursery:
-            for number in range(3):
-                nursery.start_soon(arrive, number)
+        order = await order_of_arrival(3)
         orders.append(order)
         assert order == orders[0]
 
